@@ -1,0 +1,30 @@
+"""Boxes and masks from cheap labels. The verbs are those of the `wsod` command."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+from wsod_ray.errors import InputError
+
+if TYPE_CHECKING:
+    from wsod_ray.evaluation.evaluate import evaluate
+    from wsod_ray.io.status import status
+    from wsod_ray.pipeline.cluster import cluster
+    from wsod_ray.pipeline.demo import demo
+    from wsod_ray.pipeline.label import label
+
+__all__ = ["InputError", "cluster", "demo", "evaluate", "label", "status"]
+
+# Imported on first use: `wsod --help` and `methods` must not wait for Ray.
+_MODULES = {
+    "cluster": "pipeline.cluster",
+    "demo": "pipeline.demo",
+    "evaluate": "evaluation.evaluate",
+    "label": "pipeline.label",
+    "status": "io.status",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

@@ -1,0 +1,3 @@
+from wsod_ray.cli import main
+
+main()

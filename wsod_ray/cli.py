@@ -1,0 +1,145 @@
+"""The `wsod` command. Each verb parses its arguments, calls the function of the same name, and prints the result."""
+
+import inspect
+import json
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+import wsod_ray
+from wsod_ray.errors import InputError
+from wsod_ray.settings import Resources, Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+BAD_INPUT, SOME_FAILED = 2, 3
+
+app = typer.Typer(
+    help="Boxes and masks from cheap labels.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def option(about: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=about, metavar=metavar, show_default=False)
+
+
+def argument(about: str) -> Any:
+    return typer.Argument(help=about, show_default=False)
+
+
+Images = Annotated[list[str] | None, argument("A folder, glob, tar, files or URLs, or a .txt that lists them.")]
+RunFolder = Annotated[str, argument("A run folder.")]
+Out = Annotated[str | None, option("The run folder to write. The same command again resumes it.", "RUN")]
+Config = Annotated[str | None, option("A YAML file with any of these arguments.", "FILE")]
+Threshold = Annotated[float | None, option("The score from which objects count; by default the run's.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def with_settings(*groups: type, only: Callable[[Any], bool] = lambda each: True) -> Callable[[Command], Command]:
+    """Give a command that takes `**settings` one option for each field of these dataclasses."""
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+        for group in groups:
+            for each in filter(only, fields(group)):
+                about = each.metadata["about"] + ("" if each.default is None else f" Default: {each.default}.")
+                info = typer.Option(help=about, show_default=False, rich_help_panel=each.metadata["panel"])
+                kind = Annotated[each.type | None, info]  # type: ignore[name-defined, operator]
+                own.append(inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+        command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in own}
+        return command
+
+    return decorate
+
+
+def finish(result: Any) -> None:
+    print(result)
+    if result.failed:
+        raise typer.Exit(SOME_FAILED)
+
+
+def show(result: Any, as_json: bool) -> None:
+    print(json.dumps(asdict(result), ensure_ascii=False) if as_json else result)
+
+
+@app.command()
+def demo(out: Annotated[str, option("The folder to write. Default: demo.", "DIR")] = "demo") -> None:
+    """Simulate micrographs, label them from presence alone, and score the result."""
+    print(wsod_ray.demo(out=out))
+
+
+@app.command()
+@with_settings(Settings, Resources)
+def label(
+    images: Images = None,
+    labels: Annotated[str | None, option("A presence or tag table to fit to.", "FILE")] = None,
+    model: Annotated[str | None, option("A run whose model to apply, instead of fitting.", "RUN")] = None,
+    out: Out = None,
+    limit: Annotated[int | None, option("Label only a seeded sample of this many images; 0 only fits.")] = None,
+    config: Config = None,
+    **settings: Any,
+) -> None:
+    """Fit a labeller to cheap labels, or apply a fitted one, and write every object's box."""
+    arguments = {
+        "images": images or None,
+        "labels": labels,
+        "model": model,
+        "out": out,
+        "limit": limit,
+        "config": config,
+    }
+    if all(value is None for value in (arguments | settings).values()):
+        print("No arguments, so this labels simulated demo data. For your own, see wsod label --help.", file=sys.stderr)
+        return demo()
+    check_quickly(settings)
+    finish(wsod_ray.label(**arguments, **settings))
+
+
+def check_quickly(settings: dict[str, Any]) -> None:
+    """A mistyped option should not wait for the imports of the real work."""
+    from wsod_ray import config
+
+    config.split({name: value for name, value in settings.items() if value is not None})
+
+
+@app.command()
+def evaluate(
+    run: RunFolder,
+    truth: Annotated[str, option("The true boxes or positions.", "FILE")],
+    masks: Annotated[bool, typer.Option("--masks", help="Score masks instead of boxes.")] = False,
+    box_size: Annotated[str | None, option("Score centres with boxes of this size, such as 80px.")] = None,
+    score_threshold: Threshold = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run against truth: AP, precision, recall and count error."""
+    show(wsod_ray.evaluate(run, truth=truth, masks=masks, box_size=box_size, score_threshold=score_threshold), as_json)
+
+
+@app.command()
+def status(run: RunFolder, as_json: AsJson = False) -> None:
+    """Done, failed and pending images, also while the job runs."""
+    show(wsod_ray.status(run), as_json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("wsod_ray").handlers = [warnings]
+    try:
+        app(arguments, prog_name="wsod")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except Exception:
+        from wsod_ray.io.storage import redact
+
+        sys.exit(redact(traceback.format_exc()))

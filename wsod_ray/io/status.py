@@ -1,0 +1,94 @@
+"""`wsod status`: how far a run is, from its folder alone."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pyarrow.compute as pc
+
+from wsod_ray.io.images import read_ahead
+from wsod_ray.io.lease import last_hold
+from wsod_ray.io.manifest import SUPERSEDED, UNPLANNED, Manifest, fingerprint
+from wsod_ray.io.run import Run, ShardState
+
+MAX_FAILURES_KEPT = 1000
+REASONS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Status:
+    """Counts of images, and of the objects at `score_threshold`.
+
+    failures: the reason for each failed image, up to MAX_FAILURES_KEPT.
+    stage, device and images_per_second: of the running job, or else of the last.
+    """
+
+    run: str
+    done: int
+    failed: int
+    pending: int
+    objects: int
+    score_threshold: float | None
+    failures: dict[str, str]
+    running: bool
+    stage: str | None
+    device: str | None
+    images_per_second: float | None
+    seconds_left: float | None
+
+    def __str__(self) -> str:
+        lines = [f"{self.run}: {self.done:,} images done, {self.failed:,} failed, {self.pending:,} pending"]
+        if self.done:
+            lines.append(f"{self.objects:,} objects at a score of {self.score_threshold:g} or more")
+        speed = f"{self.images_per_second:,.3g} images/s on {self.device}" if self.images_per_second else None
+        left = None if self.seconds_left is None else f"{timedelta(seconds=round(self.seconds_left))} left"
+        if self.running:
+            lines.append(", ".join(filter(None, [f"running: {self.stage}", speed, left])))
+        elif speed:
+            lines.append(f"last job: {speed}")
+        examples = {why: image for image, why in reversed(self.failures.items())}
+        for why, count in Counter(self.failures.values()).most_common(REASONS_SHOWN):
+            lines.append(f"failed: {examples[why]}{f' and {count - 1:,} more' if count > 1 else ''}: {why}")
+        return "\n".join(lines)
+
+
+def current_states(run: Run, manifest: Manifest) -> dict[int, ShardState]:
+    """Of the shards whose Parquet file matches the manifest."""
+    states = run.shard_states()
+    shards = (number for number in manifest.shards() if number in states)
+    return {
+        number: states[number] for number in shards if states[number].fingerprint == fingerprint(manifest.shard(number))
+    }
+
+
+def status(run: str | os.PathLike[str]) -> Status:
+    """Done, failed and pending images of a run, also while its job runs."""
+    folder = Run.existing(run)
+    manifest = folder.manifest()
+    states = current_states(folder, manifest)
+    waiting = manifest.table.select(["shard", "version"]).filter(
+        ~pc.field("shard").isin(list(states) or [UNPLANNED - 1]) & (pc.field("version") != SUPERSEDED)
+    )
+    failures: dict[str, str] = {}
+    with_failures = (number for number, state in states.items() if state.failed)
+    for table in read_ahead(lambda number: folder.read_shard(number, ["image", "error"]), with_failures, 8, 8):
+        failures |= {row["image"]: row["error"] for row in table.filter(pc.field("error").is_valid()).to_pylist()}
+        if len(failures) >= MAX_FAILURES_KEPT:
+            break
+    running, progress = last_hold(folder)
+    failed, rate = sum(state.failed for state in states.values()), progress.get("images_per_second")
+    return Status(
+        run=str(folder),
+        done=sum(state.images for state in states.values()) - failed,
+        failed=failed,
+        pending=len(waiting),
+        objects=sum(state.objects for state in states.values()),
+        score_threshold=folder.record()["score_threshold"],
+        failures=failures,
+        running=running,
+        stage=progress.get("stage"),
+        device=progress.get("device"),
+        images_per_second=rate,
+        seconds_left=progress.get("seconds_left") if running else None,
+    )

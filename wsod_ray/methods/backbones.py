@@ -1,0 +1,21 @@
+"""Networks by name, from timm."""
+
+from typing import Any
+
+from torch import nn
+
+from wsod_ray.errors import InputError
+
+
+def create_backbone(name: str, pretrained: bool, **options: Any) -> nn.Module:
+    import timm  # slow to import, and the default particle labeller needs it only to fit
+
+    name = name.removeprefix("timm/")
+    if ":" not in name and not timm.is_model(name):
+        raise InputError(f"--backbone {name} is no timm model; try a name such as resnet50.a1_in1k")
+    try:
+        network: nn.Module = timm.create_model(name, pretrained=pretrained, **options)
+    except OSError as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"the weights of {name} could not be fetched from the model hub: {cause}") from error
+    return network

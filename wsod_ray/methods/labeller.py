@@ -1,0 +1,80 @@
+"""The one interface of every labeller, and where to find each."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from wsod_ray.methods.device import compute_dtype, describe
+from wsod_ray.methods.training import Trainer
+from wsod_ray.records import Array, Image, Model, Objects
+from wsod_ray.settings import Settings
+
+Prepared = TypeVar("Prepared")
+Examples = Callable[[], Iterator[Image]]  # each call reads the labelled images anew, in one seeded order
+
+# By name, so that a run imports only the libraries of its own method.
+LABELLERS = {
+    ("gaussian", "default"): "particles.default:DefaultLabeller",
+    ("gaussian", "paper"): "particles.paper:PaperLabeller",
+}
+
+
+class Labeller(ABC, Generic[Prepared]):
+    """A batch of images in, objects out."""
+
+    chunk = 1  # crops or prompts that go through a network at once
+
+    def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
+        self.model = model
+        self.settings = settings
+        self.device = device
+        self.dtype = compute_dtype(device, settings.precision)
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, examples: Examples, settings: Settings, trainer: Trainer) -> Model: ...
+
+    @abstractmethod
+    def prepare(self, image: Image) -> Prepared:
+        """Shrink one image to what `label` needs. Runs in reader threads, while the network works on others."""
+
+    @abstractmethod
+    def label(self, batch: Sequence[Prepared]) -> list[Objects]: ...
+
+    def describe(self) -> str:
+        return describe(self.device, self.settings.precision)
+
+    def shrink(self) -> bool:
+        """Use less device memory from now on. False if nothing is left to give up."""
+        could, self.chunk = self.chunk > 1, max(1, self.chunk // 2)
+        return could
+
+    def __call__(self, images: Sequence[Image]) -> list[Objects]:
+        return self.label([self.prepare(image) for image in images])
+
+
+def labeller_class(settings: Settings) -> type[Labeller[Any]]:
+    found: type[Labeller[Any]] = pkgutil.resolve_name(f"{__package__}.{LABELLERS[settings.method, settings.preset]}")
+    return found
+
+
+def weights_of(**networks: nn.Module) -> dict[str, Array]:
+    """The networks' weights on the host, each name prefixed with its network's."""
+    state = nn.ModuleDict(networks).state_dict()
+    return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in state.items()}
+
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def loaded(network: Network, weights: Mapping[str, Array], name: str) -> Network:
+    """`network` in eval mode, with the weights that `weights_of` stored under `name`."""
+    prefix = f"{name}."
+    network.load_state_dict(
+        {key[len(prefix) :]: torch.tensor(weights[key]) for key in weights if key.startswith(prefix)}
+    )
+    return network.eval()

@@ -1,0 +1,1 @@
+"""Particles of one known size, from presence labels."""

@@ -1,0 +1,122 @@
+"""What all particle labellers share: the working scale on the way in, boxes of the known size on the way out."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress as ignoring
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wsod_ray.errors import ImageError, InputError
+from wsod_ray.methods.labeller import Examples, Labeller
+from wsod_ray.methods.particles.atlas import Atlas, pack
+from wsod_ray.methods.particles.field import Field, resample
+from wsod_ray.methods.particles.picks import choose_threshold
+from wsod_ray.methods.particles.suppression import suppress
+from wsod_ray.methods.training import Trainer
+from wsod_ray.records import Answers, Array, Image, Model, Objects, boxes_around
+from wsod_ray.settings import Settings
+from wsod_ray.units import Diameter, diameter_for
+
+SAME_MAGNIFICATION = 1.05  # the largest ratio of pixel sizes for which one size in pixels can be right
+
+
+@dataclass(frozen=True)
+class Picks:
+    """On the host. positions: (N, 2) x, y in working pixels. scores: (N,) in 0..1. activation: (h, w) in 0..1."""
+
+    positions: Tensor
+    scores: Tensor
+    activation: Tensor | None = None
+
+
+class ParticleLabeller(Labeller[Field]):
+    """A subclass says how pixels are normalised, what is learned from an atlas, and how particles are picked."""
+
+    def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
+        super().__init__(model, settings, device)
+        self.diameter = diameter_for(model.facts, model.settings, settings.diameter)
+        self.working_diameter: float = model.facts["working_diameter"]
+
+    @staticmethod
+    @abstractmethod
+    def working_diameter_for(diameter_px: float) -> float:
+        """Pixels across a particle as the networks see it, for training images with this size."""
+
+    @staticmethod
+    @abstractmethod
+    def normalise(pixels: Tensor, diameter: float) -> Tensor:
+        """(h, w) -> (h, w) with zero mean. `diameter` is in working pixels."""
+
+    @staticmethod
+    @abstractmethod
+    def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
+        """The model's weights."""
+
+    @abstractmethod
+    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
+        """Candidates on each (h, w) normalised image, before suppression."""
+
+    def threshold(self, atlas: Atlas) -> float:
+        (picks,) = self.pick([atlas.pixels])
+        return choose_threshold(
+            atlas, picks.positions.to(self.device), picks.scores.to(self.device), self.working_diameter
+        )
+
+    @classmethod
+    def fit(cls, examples: Examples, settings: Settings, trainer: Trainer) -> Model:
+        atlas, facts = cls.survey(examples, settings, trainer)
+        weights = cls.learn(atlas, facts["working_diameter"], settings, trainer)
+        model = Model(weights, 0.5, facts, settings.as_dict())
+        return replace(model, score_threshold=cls(model, settings, trainer.device).threshold(atlas))
+
+    @classmethod
+    def survey(cls, examples: Examples, settings: Settings, trainer: Trainer) -> tuple[Atlas, dict[str, Any]]:
+        """The answered areas at the working scale, and what the files say about the particle's size."""
+        diameter = Diameter.parse(settings.diameter or "")
+        pixel_sizes: list[float] = []
+        facts: dict[str, Any] = {}
+
+        def answered() -> Iterator[tuple[Field, Answers]]:
+            for image in examples():
+                with ignoring(ImageError):  # labelling meets the same error, and records it
+                    diameter_px = diameter.in_pixels(image.pixel_size_nm)
+                    working = facts.setdefault("working_diameter", cls.working_diameter_for(diameter_px))
+                    field = cls._field(image, diameter_px, working, trainer.device)
+                    pixel_sizes.extend([image.pixel_size_nm] if image.pixel_size_nm else [])
+                    assert image.answers
+                    yield field, image.answers
+
+        atlas = pack(answered())
+        if diameter.px and pixel_sizes:
+            if max(pixel_sizes) > SAME_MAGNIFICATION * min(pixel_sizes):
+                raise InputError(
+                    f"pixel sizes run from {min(pixel_sizes):g} to {max(pixel_sizes):g} nm, so no one size in px "
+                    "fits them all; give --diameter in nm"
+                )
+            diameter = replace(diameter, nm=diameter.px * float(np.median(pixel_sizes)))
+        return atlas, facts | {"diameter": asdict(diameter)}
+
+    @classmethod
+    def _field(cls, image: Image, diameter_px: float, working_diameter: float, device: torch.device) -> Field:
+        field = resample(image.pixels, diameter_px, working_diameter, device)
+        return replace(field, pixels=cls.normalise(field.pixels, working_diameter))
+
+    def prepare(self, image: Image) -> Field:
+        return self._field(image, self.diameter.in_pixels(image.pixel_size_nm), self.working_diameter, self.device)
+
+    def label(self, batch: Sequence[Field]) -> list[Objects]:
+        found = self.pick([field.pixels for field in batch])
+        return [self._boxes(field, picks) for field, picks in zip(batch, found, strict=True)]
+
+    def _boxes(self, field: Field, picks: Picks) -> Objects:
+        positions, scores = picks.positions.numpy(), picks.scores.numpy()
+        kept = suppress(positions, scores, self.settings.min_distance * self.working_diameter)
+        kept = kept[scores[kept] >= self.settings.min_score]
+        centres = positions[kept].clip(0, field.pixels.shape[::-1]) * field.scale
+        boxes = boxes_around(centres, field.diameter_px)
+        activation = None if picks.activation is None else picks.activation.numpy()
+        return Objects(boxes, scores[kept], np.full(len(kept), self.settings.name, object), activation=activation)

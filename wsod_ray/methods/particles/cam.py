@@ -1,0 +1,58 @@
+"""The dense class activation map of a whole micrograph, and its peaks."""
+
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wsod_ray.methods.particles.network import REACH, STRIDE, ParticleNet
+
+TILE = {"cpu": 1024, "cuda": 4096}  # pixels along a side; activations take about 100 bytes per pixel
+
+
+@torch.no_grad()
+def dense_cam(network: ParticleNet, pixels: Tensor, views: int = 1, tile: int | None = None) -> Tensor:
+    """(N, H, W) pixels -> (N, h, w) logits of a folded network, averaged over up to eight flips and turns.
+
+    Tiles overlap by the network's reach and are joined before peaks are sought, so they leave no seam.
+    """
+    tile = tile or TILE[pixels.device.type]
+    # Sides of 4k + 1 pixels put the cells of a flipped image on those of the original.
+    pixels = F.pad(pixels, (0, (1 - pixels.shape[2]) % STRIDE, 0, (1 - pixels.shape[1]) % STRIDE))
+    pixels = pixels.to(next(network.parameters()).dtype)
+    count, height, width = pixels.shape
+    cam = torch.empty(count, height // STRIDE + 1, width // STRIDE + 1, device=pixels.device)
+    cells = tile // STRIDE
+    for top, left in product(range(0, height, tile), range(0, width, tile)):
+        above, before = min(top, REACH), min(left, REACH)
+        window = pixels[:, top - above : top + tile + REACH + 1, left - before : left + tile + REACH + 1]
+        logits = _mean_over_views(network, window, views)[:, above // STRIDE :, before // STRIDE :]
+        row, column = top // STRIDE, left // STRIDE
+        cam[:, row : row + cells, column : column + cells] = logits[:, :cells, :cells]
+    return cam
+
+
+def _mean_over_views(network: ParticleNet, pixels: Tensor, views: int) -> Tensor:
+    maps = []
+    for transposed, flips in list(product((False, True), ((), (1, 2), (1,), (2,))))[:views]:
+        view = (pixels.mT if transposed else pixels).flip(flips)
+        logits = network(view.contiguous()[:, None]).flip(flips)
+        maps.append(logits.mT if transposed else logits)
+    return torch.stack(maps).mean(0)
+
+
+def peaks(cam: Tensor, min_logit: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Local maxima of (N, h, w) logits, placed between cells by a parabola along each axis.
+
+    Returns each peak's map (P,), position (P, 2) as x, y in working pixels, and logit (P,).
+    """
+    highest = F.max_pool2d(cam[:, None], 3, stride=1, padding=1)[:, 0]
+    image, row, column = ((cam == highest) & (cam > min_logit)).nonzero().unbind(1)
+    padded = F.pad(cam, (1, 1, 1, 1), mode="replicate")
+    centre = cam[image, row, column]
+    before = torch.stack([padded[image, row + 1, column], padded[image, row, column + 1]], 1)
+    after = torch.stack([padded[image, row + 1, column + 2], padded[image, row + 2, column + 1]], 1)
+    shift = (after - before) / (2 * (2 * centre[:, None] - before - after).clamp(min=1e-6))
+    positions = (torch.stack([column, row], 1) + shift) * STRIDE + 0.5
+    return image, positions, centre + ((after - before) * shift).sum(1) / 4

@@ -1,0 +1,122 @@
+"""The default particle labeller: the peaks of a dense CAM, all refined together under Gaussian masks."""
+
+from collections.abc import Sequence
+from itertools import cycle, groupby
+
+import torch
+from torch import Tensor
+
+from wsod_ray.errors import InputError
+from wsod_ray.methods.device import in_even_chunks
+from wsod_ray.methods.labeller import loaded, weights_of
+from wsod_ray.methods.particles.atlas import Atlas, sample, window_points
+from wsod_ray.methods.particles.base import ParticleLabeller, Picks
+from wsod_ray.methods.particles.cam import TILE, dense_cam, peaks
+from wsod_ray.methods.particles.classifier import fit_classifier
+from wsod_ray.methods.particles.field import flatten
+from wsod_ray.methods.particles.gaussian import Walk, anneal, masked, optimise
+from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet, pretrained
+from wsod_ray.methods.particles.picks import SortedPicks, sort_picks
+from wsod_ray.methods.particles.self_training import fit_judge, fit_to_picks
+from wsod_ray.methods.training import Trainer
+from wsod_ray.records import Array, Model
+from wsod_ray.settings import Settings
+
+CROPS_AT_ONCE = {"cpu": 32, "cuda": 2048}
+MIN_TILE = 256
+RADIUS = DIAMETER / 2
+SCORING_SIGMA = 0.7 * RADIUS
+MAX_STEP = 0.15 * RADIUS
+
+
+class DenseLabeller(ParticleLabeller):
+    """One pass of the dense network. The peaks of its map are the picks."""
+
+    def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
+        super().__init__(model, settings, device)
+        self.network = loaded(ParticleNet(), model.weights, "network").on(device).folded(self.dtype)
+        self.tile = TILE[device.type]
+
+    @staticmethod
+    def working_diameter_for(diameter_px: float) -> float:
+        return DIAMETER
+
+    @staticmethod
+    def normalise(pixels: Tensor, diameter: float) -> Tensor:
+        return flatten(pixels, diameter)
+
+    def shrink(self) -> bool:
+        could, self.tile = self.tile > MIN_TILE, max(MIN_TILE, self.tile // 2)
+        return super().shrink() or could
+
+    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
+        found: list[Picks] = []
+        floor = float(torch.tensor(self.settings.min_score).logit())
+        # A GPU needs several images to fill it. A CPU is quickest on one, which stays in its cache.
+        for _, alike in groupby(enumerate(batch), lambda item: item[1].shape if item[1].is_cuda else item[0]):
+            cams = dense_cam(self.network, torch.stack([pixels for _, pixels in alike]), self.settings.views, self.tile)
+            image, positions, logits = (part.cpu() for part in peaks(cams, floor))
+            for index, cam in enumerate(cams.sigmoid().cpu()):
+                found.append(Picks(positions[image == index], logits[image == index].sigmoid(), cam))
+        return found
+
+
+class DefaultLabeller(DenseLabeller):
+    def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
+        super().__init__(model, settings, device)
+        self.judge = loaded(ParticleNet(padded=False), model.weights, "judge").on(device).folded(self.dtype)
+        self.chunk = CROPS_AT_ONCE[device.type]
+        steps = settings.iterations
+        sigmas = anneal(settings.sigma_max * RADIUS, settings.sigma_min * RADIUS, steps)
+        self.walk = Walk(sigmas, [1.0] * steps, anneal(settings.step_size, 0.6 * settings.step_size, steps), MAX_STEP)
+
+    @staticmethod
+    def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
+        network = pretrained(settings.backbone).on(trainer.device)
+
+        def own_picks(views: int) -> SortedPicks:
+            picks = sort_picks(network.folded(trainer.dtype), atlas, views)
+            if not len(picks.sure) or not len(picks.false):
+                raise InputError(
+                    "nothing sets the present patches apart from the absent; check --diameter and the labels"
+                )
+            return picks
+
+        fit_classifier(network, atlas, trainer, settings.steps)
+        # One view's peaks sit off centre, by an offset that the mean over all eight cancels.
+        picks = own_picks(views=8)
+        for round_ in range(settings.self_training_rounds):
+            picks = own_picks(views=4) if round_ else picks
+            fit_to_picks(network, atlas, picks, trainer, f"self-training, round {round_ + 1}", settings.steps // 2 + 1)
+        return weights_of(network=network, judge=fit_judge(network, atlas, picks, trainer, settings.steps))
+
+    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
+        starts = super().pick(batch)
+        counts = [len(picks.scores) for picks in starts]
+        if not sum(counts):
+            return starts
+        crops = [
+            sample(pixels, window_points(positions.to(self.device), CROP))
+            for pixels, picks in zip(batch, starts, strict=True)
+            for positions in picks.positions.split(CROPS_AT_ONCE["cuda"])
+        ]
+        refined = in_even_chunks(self._refine, torch.cat(crops)[:, None], self.chunk).cpu().split(counts)
+        return [
+            Picks(
+                start.positions + end[:, :2], ((start.scores.logit(1e-6) + end[:, 2]) / 2).sigmoid(), start.activation
+            )
+            for start, end in zip(starts, refined, strict=True)
+        ]
+
+    def _refine(self, crops: Tensor) -> Tensor:
+        """(N, 1, CROP, CROP) -> (N, 3): each mask's move along x and y in pixels, and the judge's logit there."""
+        flips = cycle([(), (2, 3), (2,), (3,)])  # each step sees another mirror image, so no bias adds up
+
+        def classify(pixels: Tensor) -> Tensor:
+            logits: Tensor = self.judge(pixels.to(self.dtype).flip(next(flips))).flatten()
+            return logits
+
+        starts = crops.new_full((len(crops), 2), CROP / 2)
+        ends = optimise(classify, crops, starts, self.walk)
+        flips = cycle([(2, 3)])  # the view that the CAM did not see
+        return torch.cat([ends - starts, classify(masked(crops, ends, SCORING_SIGMA))[:, None]], 1)

@@ -1,0 +1,1 @@
+"""The only package that imports Ray. It drives `io` -> `methods` -> `io`."""

@@ -1,0 +1,142 @@
+"""Running a fit with Ray Train, so on a worker, while the driver shows its progress."""
+
+import contextlib
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from wsod_ray.errors import ImageError, InputError
+from wsod_ray.io.images import Entry, Reader, read_ahead
+from wsod_ray.io.lease import Fence
+from wsod_ray.io.tables import Labels
+from wsod_ray.pipeline.cluster import Access
+from wsod_ray.pipeline.job import Job
+from wsod_ray.pipeline.placement import on_node
+from wsod_ray.records import Image
+from wsod_ray.settings import Settings
+
+MAX_WORKER_FAILURES = 3
+POLL_SECONDS = 0.5
+
+
+class Board:
+    """An actor on which a worker leaves its latest progress, or its refusal of the input."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, Any] = {}
+
+    def post(self, name: str, note: Any) -> None:
+        self.notes[name] = note
+
+    def read(self) -> dict[str, Any]:
+        return self.notes
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a training function gets from its job."""
+
+    fence: Fence
+    access: Access
+    board: Any
+    device: str
+    threads: int
+    settings: Settings
+
+
+def run_on_workers(
+    job: Job, settings: Settings, work: Callable[[Worker], None], count: int = 1, **trainer_options: Any
+) -> None:
+    """Run `work` on `count` Ray Train workers, and again if one of them dies."""
+    board = ray.remote(Board).options(num_cpus=0, scheduling_strategy=on_node()).remote()
+    resources = job.placement.worker(count)
+    if "datasets" in trainer_options:  # Ray Data's tasks need a share of the cores, or nothing moves
+        resources["CPU"], threads = resources["CPU"] / 2, int(resources["CPU"])
+    else:
+        threads = int(resources["CPU"])
+    worker = Worker(job.fence, job.access, board, job.placement.device, threads, settings)
+
+    def train() -> None:
+        worker.access.grant()
+        try:
+            work(worker)
+        except InputError as error:  # another try would meet the same input
+            ray.get(worker.board.post.remote("refusal", str(error)))
+
+    kind: Any = DataParallelTrainer
+    if count > 1:  # importing it costs the driver seconds, and one worker needs no process group
+        from ray.train.torch import TorchTrainer
+
+        kind = TorchTrainer
+    job.progress.show("starting a training worker")
+    # Checkpoints go to the run folder as safetensors, so Ray Train's own folder need not be shared or kept.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, _showing(board, job):
+        kind(
+            train,
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=count, use_gpu="GPU" in resources, resources_per_worker=resources
+            ),
+            run_config=ray.train.RunConfig(
+                name=f"wsod-{uuid.uuid4().hex}",
+                storage_path=scratch,
+                failure_config=ray.train.FailureConfig(max_failures=MAX_WORKER_FAILURES),
+            ),
+            **trainer_options,
+        ).fit()
+    if refusal := ray.get(board.read.remote()).get("refusal"):
+        raise InputError(refusal)
+
+
+@contextlib.contextmanager
+def _showing(board: Any, job: Job) -> Iterator[None]:
+    ended = threading.Event()
+
+    def follow() -> None:
+        while not ended.wait(POLL_SECONDS):
+            if note := ray.get(board.read.remote()).get("progress"):
+                job.progress.show(**note)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def fit_labeller(job: Job, reader: Reader, entries: list[Entry], labels: Labels) -> None:
+    """Fit the labeller of the reader's settings to the labelled `entries`, and store it in the run."""
+    inputs = ray.put((entries, labels))
+
+    def work(worker: Worker) -> None:
+        from wsod_ray.methods.labeller import labeller_class
+        from wsod_ray.pipeline.trainer import WorkerTrainer
+
+        entries, labels = ray.get(inputs)
+
+        def read(entry: Entry) -> Image | None:
+            with contextlib.suppress(ImageError):  # labelling meets the same error, and records it
+                return replace(
+                    reader(entry), tags=labels.tags.get(entry.image), answers=labels.answers.get(entry.image)
+                )
+            return None
+
+        trainer = WorkerTrainer(worker)
+
+        def examples() -> Iterator[Image]:
+            for done, image in enumerate(read_ahead(read, entries, threads=4, ahead=4), 1):
+                trainer.advanced("reading the labelled images", done, len(entries), "images read")
+                if image is not None:
+                    yield image
+
+        trainer.save(labeller_class(worker.settings).fit(examples, worker.settings, trainer))
+
+    run_on_workers(job, reader.settings, work)

@@ -1,0 +1,78 @@
+"""What every job does around its work: hold the run, refuse to mix settings, start Ray, and show progress."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from wsod_ray.config import flag
+from wsod_ray.errors import InputError
+from wsod_ray.io import storage
+from wsod_ray.io.lease import Fence, Lease
+from wsod_ray.io.run import Run
+from wsod_ray.pipeline.cluster import Access, cluster, ray_log
+from wsod_ray.pipeline.progress import Progress
+from wsod_ray.settings import Resources
+
+if TYPE_CHECKING:
+    from wsod_ray.pipeline.placement import Placement
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    fence: Fence
+    progress: Progress
+    placement: "Placement"
+    access: Access
+
+
+def output_run(out: Any) -> Run:
+    run = Run(out)
+    if storage.is_local(run.url) and "/runtime_resources/working_dir_files/" in run.url:
+        raise InputError(
+            f"--out {out} lies in the job's uploaded folder, which Ray deletes; give an absolute path or a URL"
+        )
+    try:
+        run.check_is_ours()
+    except OSError as error:
+        raise InputError(f"{run} cannot be opened: {storage.reason(error)}") from error
+    return run
+
+
+def check_same(run: Run, identity: Mapping[str, Any]) -> None:
+    """`identity` is all that decides a run's results: its settings, and digests of its inputs."""
+    record = run.record_if_there()
+    if record is None:
+        return
+    for name, value in identity["settings"].items():
+        if (before := record["settings"].get(name, value)) != value:
+            raise InputError(f"{run} was made with {flag(name)} {before}, not {value}; give another --out")
+    for name in sorted(identity["inputs"].keys() | record["inputs"].keys()):
+        if identity["inputs"].get(name) != record["inputs"].get(name):
+            raise InputError(f"{run} was made from another {flag(name)}; give another --out")
+
+
+@contextmanager
+def held(run: Run, identity: Mapping[str, Any]) -> Iterator[Lease]:
+    """Hold the run for this identity."""
+    check_same(run, identity)
+    with Lease(run) as lease:
+        check_same(run, identity)  # another job may have begun and ended meanwhile
+        if run.record_if_there() is None:
+            run.update_record(**identity)
+        yield lease
+
+
+@contextmanager
+def on_ray(lease: Lease, resources: Resources, paths: dict[str, str], *libraries: str) -> Iterator[Job]:
+    """`paths`: what workers will read, by argument. `libraries`: those of Ray that the job uses, beside Data."""
+    run = lease.run
+    log_url = run.path(f"logs/ray-{time.strftime('%Y%m%d-%H%M%S')}.log")
+    with Progress(lease) as progress, ray_log(log_url, *libraries), cluster():
+        from wsod_ray.pipeline.placement import Placement
+
+        placement = Placement.survey(resources)
+        placement.check_shared(paths | {"--out": run.path(f"lock/{lease.fence.number:06}.json")})
+        yield Job(run, lease.fence, progress, placement, Access.of_driver())

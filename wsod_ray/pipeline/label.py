@@ -1,0 +1,171 @@
+"""`wsod label`: check the input, plan the shards, fit if there is no model yet, and label what is missing."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wsod_ray import config as configuration
+from wsod_ray.errors import ImageError, InputError
+from wsod_ray.io import tables
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.listing import Paths, list_files
+from wsod_ray.io.manifest import Manifest, as_entries, find_entries, seeded_order, with_tags
+from wsod_ray.io.names import Names
+from wsod_ray.io.run import Run
+from wsod_ray.io.status import Status, current_states, status
+from wsod_ray.pipeline.job import check_same, held, on_ray, output_run
+from wsod_ray.settings import PARTICLES, Resources, Settings
+from wsod_ray.units import Diameter, diameter_for
+
+PathLike = str | os.PathLike[str]
+
+TRIED_BEFORE_START = 8  # images
+MAX_SHARD_IMAGES = {"gaussian": 512}
+MAX_SLOW_SHARD_IMAGES = 16  # a kill loses a shard's work, so slow labellers get small ones
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A label job's checked input. source: the run whose model is applied, or None to fit one."""
+
+    reader: Reader
+    entries: pa.Table
+    labels: tables.Labels
+    source: Run | None
+    identity: dict[str, Any]
+
+
+def label(
+    images: Paths | None = None,
+    *,
+    labels: PathLike | None = None,
+    model: PathLike | None = None,
+    out: PathLike | None = None,
+    limit: int | None = None,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Status:
+    """Fit a labeller to `labels`, or take that of the run `model`, and label `images` into the run folder `out`.
+
+    `settings` are those of `wsod label --help`, with underscores. The same call again resumes.
+    Raises InputError for bad input. An image that fails raises nothing: see `Status.failed`.
+    """
+    given = configuration.with_config(
+        config, images=images, labels=labels, model=model, out=out, limit=limit, **settings
+    )
+    images, out = configuration.required(given, "images", "IMAGES"), configuration.required(given, "out")
+    labels, model, limit = (given.pop(name, None) for name in ("labels", "model", "limit"))
+    if limit is not None and (not isinstance(limit, int) or limit < 0):
+        raise InputError(f"--limit {limit} must be a whole number, 0 or more")
+    if labels is None and model is None:
+        raise InputError("there is nothing to label with; give --labels to fit a model, or --model to apply one")
+    chosen, resources = configuration.split(given)
+    run = output_run(out)
+    _execute(run, make_plan(run, images, labels, model, chosen), resources, limit)
+    return status(run.url)
+
+
+def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike | None, chosen: dict[str, Any]) -> Plan:
+    table = None if labels is None else tables.read_table(os.fspath(labels))
+    source = None if model is None else Run.existing(model)
+    card = source.model_card() if source else None
+    if source and not card:
+        raise InputError(f"{source} holds no finished model; run its command again to finish the fit")
+    if card:
+        settings = configuration.for_model(card["settings"], chosen)
+    else:
+        assert table
+        settings = configuration.for_fit(chosen.get("method", "gaussian"), chosen)
+    root, files = list_files(images, run.record().get("images"))
+    reader = Reader(root, settings)
+    entries = find_entries(root, files, settings.stack == "slices", run.manifest().table)
+    if not len(entries):
+        raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
+    cheap = tables.labels_of(table, Names(entries["image"].to_pylist())) if table else tables.Labels()
+    if not card:
+        tables.check_both_answers(cheap)
+    inputs = {"model": card["digest"]} if card else {"labels": cheap.digest()}
+    if card and source and source.url == run.url:  # a run that applies its own model goes on as itself
+        inputs = run.record()["inputs"]
+    identity = {"images": root.public, "settings": settings.as_dict(), "inputs": inputs}
+    check_same(run, identity)
+    if run.record_if_there() is None:
+        _try_some(
+            reader, as_entries(entries[:TRIED_BEFORE_START]) if card else _labelled(entries, cheap, settings), card
+        )
+    return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
+
+
+def _labelled(entries: pa.Table, labels: tables.Labels, settings: Settings) -> list[Entry]:
+    """In a seeded order, since a fit stops reading when it has enough."""
+    own = entries.filter(pc.is_in(entries["image"], pa.array(labels.images, pa.string())))
+    return as_entries(own.take(seeded_order(own["image"], settings.seed)))
+
+
+def _try_some(reader: Reader, entries: list[Entry], card: dict[str, Any] | None) -> None:
+    """Refuse, before Ray starts, what is wrong with the arguments and not with one file: no pixel size, or stacks."""
+    settings, refusals = reader.settings, []
+    for entry in entries[:TRIED_BEFORE_START]:
+        try:
+            # Decoding could be what kills a process, and that must not be the driver. So only headers are read.
+            pixel_size = reader.check_header(entry)
+            if settings.method in PARTICLES:
+                size = (
+                    diameter_for(card["facts"], card["settings"], settings.diameter)
+                    if card
+                    else Diameter.parse(settings.diameter or "")
+                )
+                size.in_pixels(pixel_size)
+            return
+        except ImageError as error:
+            refusals.append(f"{entry.image}: {error}")
+    about_arguments = [refusal for refusal in refusals if " --" in refusal]
+    if about_arguments or not card:
+        raise InputError((about_arguments or refusals)[0])
+
+
+def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> None:
+    settings = plan.reader.settings
+    with held(run, plan.identity) as lease:
+        manifest, shards = _unfinished_shards(run, plan, limit)
+        lease.fence.check()
+        run.save_manifest(manifest)
+        if plan.source and not run.model_card():
+            run.copy_model_from(plan.source)
+        must_fit = not run.model_card()
+        if not must_fit:
+            _fix_threshold(run, settings)
+        if not must_fit and not shards:
+            return
+        paths = {"IMAGES": plan.reader.root.url}
+        with on_ray(lease, resources, paths, *["train"] * must_fit) as job:
+            if must_fit:
+                from wsod_ray.pipeline.fitting import fit_labeller
+
+                fit_labeller(job, plan.reader, _labelled(plan.entries, plan.labels, settings), plan.labels)
+                _fix_threshold(run, settings)
+            if shards:
+                from wsod_ray.pipeline.labelling import label_shards
+
+                label_shards(job, plan.reader, manifest, shards, plan.labels.tags)
+
+
+def _unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifest, list[int]]:
+    settings = plan.reader.settings
+    fast = settings.preset == "default" and settings.method in MAX_SHARD_IMAGES
+    max_images = MAX_SHARD_IMAGES[settings.method] if fast else MAX_SLOW_SHARD_IMAGES
+    manifest, wanted = run.manifest().planned(plan.entries, limit, settings.seed, max_images)
+    finished = {number for number, state in current_states(run, manifest).items() if not state.failed}
+    return manifest, [number for number in wanted if number not in finished]
+
+
+def _fix_threshold(run: Run, settings: Settings) -> None:
+    card = run.model_card()
+    assert card
+    if run.record()["score_threshold"] is None:
+        run.update_record(
+            score_threshold=card["score_threshold"] if settings.score_threshold is None else settings.score_threshold
+        )

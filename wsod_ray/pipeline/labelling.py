@@ -1,0 +1,139 @@
+"""Ray Data streams shard numbers to a pool of actors. Each reads, labels and commits its shard itself."""
+
+import time
+import uuid
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import ray
+import ray.data
+
+from wsod_ray.errors import InputError
+from wsod_ray.io import rows
+from wsod_ray.io.images import MISSING, Reader
+from wsod_ray.io.lease import Fence
+from wsod_ray.io.manifest import SUPERSEDED, Manifest, as_entries, fingerprint
+from wsod_ray.pipeline.cluster import Access
+from wsod_ray.pipeline.job import Job
+from wsod_ray.pipeline.ledger import MAX_CRASHES, Ledger, Order
+from wsod_ray.pipeline.placement import on_node
+
+if TYPE_CHECKING:
+    from wsod_ray.pipeline.shards import ShardLabeller
+
+SHOWN_IMAGES = 24  # whose activation maps are kept for the report
+POISON = f"labelling this image ended its worker {MAX_CRASHES} times; it may be damaged, or too large for the memory"
+
+
+@dataclass(frozen=True)
+class Briefing:
+    fence: Fence
+    access: Access
+    reader: Reader
+    ledger: str  # its name: given a handle, Ray warns on the terminal that a restart may fail
+    device: str
+    threads: int
+    batch_size: int
+    shown: frozenset[str]
+
+
+class LabelActor:
+    def __init__(self, briefing: Briefing) -> None:
+        self.briefing = briefing
+        self.run = briefing.fence.run
+        self.ledger = ray.get_actor(briefing.ledger)
+        briefing.access.grant()
+
+    @cached_property
+    def worker(self) -> "ShardLabeller":
+        """Loaded within the first shard, where the ledger counts it if loading kills the process."""
+        import torch
+
+        from wsod_ray.methods.labeller import labeller_class
+        from wsod_ray.pipeline.shards import ShardLabeller
+
+        briefing, settings = self.briefing, self.briefing.reader.settings
+        briefing.fence.check()
+        torch.set_num_threads(briefing.threads)
+        labeller = labeller_class(settings)(self.run.load_model(), settings, torch.device(briefing.device))
+        self.threshold = self.run.threshold()
+        return ShardLabeller(labeller, briefing.reader, briefing.batch_size)
+
+    def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
+        number = int(item["shard"])
+        order: Order = ray.get(self.ledger.begin.remote(number))
+        try:
+            worker = self.worker
+            began = time.monotonic()
+            table = self._labelled(number, order)
+            self.briefing.fence.check()
+        except InputError as error:
+            return {"images": 0, "seconds": 0.0, "device": "", "refusal": str(error)}
+        self.run.commit_shard(number, table, fingerprint(order.entries), self.threshold)
+        return {
+            "images": len(order.entries),
+            "seconds": time.monotonic() - began,
+            "device": worker.labeller.describe(),
+            "refusal": "",
+        }
+
+    def _labelled(self, number: int, order: Order) -> pa.Table:
+        entries = order.entries.filter(pc.field("version") != SUPERSEDED)
+        kept = self._still_good(number, entries)
+        entries = entries.filter(pc.invert(pc.is_in(entries["image"], kept["image"].combine_chunks())))
+        todo = [entry for entry in as_entries(entries) if entry.image not in order.poison]
+        self.worker.tags = order.tags
+        if order.careful:
+            new = list(
+                self.worker.rows_one_by_one(todo, lambda image: ray.get(self.ledger.holding.remote(number, image)))
+            )
+        else:
+            new = list(self.worker.rows(todo))
+        new += [rows.Row(image, error=POISON) for image in order.poison]
+        for row in new:
+            if row.image in self.briefing.shown and row.objects.activation is not None:
+                self.run.save_activation(row.image, row.objects.activation)
+        # Deleting a file that failed, or was never labelled, takes it out of the run.
+        unlisted = set(entries.filter(~pc.field("listed"))["image"].to_pylist())
+        new = [row for row in new if not (row.error == MISSING and row.image in unlisted)]
+        return pa.concat_tables([kept, rows.to_table(new)]).sort_by("image")
+
+    def _still_good(self, number: int, entries: pa.Table) -> pa.Table:
+        """The shard's committed rows that neither failed nor belong to an older version of their image."""
+        try:
+            old = self.run.read_shard(number)
+        except pa.ArrowException:
+            return rows.SCHEMA.empty_table()
+        version = entries["version"].take(pc.index_in(old["image"], entries["image"].combine_chunks()))
+        return old.filter(pc.and_(pc.equal(old["version"], version), old["error"].is_null())).cast(rows.SCHEMA)
+
+
+def label_shards(
+    job: Job, reader: Reader, manifest: Manifest, shards: list[int], tags: dict[str, tuple[str, ...]]
+) -> None:
+    first, most, each = job.placement.pool(len(shards))
+    name = f"ledger-{uuid.uuid4().hex}"
+    ledger = (
+        ray.remote(Ledger).options(name=name, num_cpus=0, scheduling_strategy=on_node()).remote(manifest.table, tags)
+    )
+    shown = frozenset(manifest.first_images(SHOWN_IMAGES, reader.settings.seed))
+    batch_size = job.placement.resources.batch_size
+    briefing = Briefing(
+        job.fence, job.access, reader, name, job.placement.device, int(each["num_cpus"]), batch_size, shown
+    )
+    pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2)
+    work = ray.data.from_items([{"shard": number} for number in shards], override_num_blocks=len(shards))
+    # An actor that dies is restarted and its shard tried again, without end; the ledger sets the bound.
+    results = work.map(LabelActor, fn_constructor_args=(briefing,), compute=pool, **each)
+    done, total, began = 0, sum(len(manifest.shard(number)) for number in shards), None
+    job.progress.show(f"starting {first} labelling actor{'s' * (first > 1)}")
+    for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+        for result in batch.to_pylist():
+            if result["refusal"]:
+                raise InputError(result["refusal"])
+            done, began = done + result["images"], began or time.monotonic() - result["seconds"]
+            job.progress.show("labelling", done, total, "images", result["device"], began)
+    ray.kill(ledger)

@@ -1,0 +1,92 @@
+"""What passes between `io` and `methods`."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Presence labels of one image.
+
+    patches: (N, 4) x0, y0, x1, y1 in original pixels; a whole-image answer reaches to infinity.
+    present: (N,) bool.
+    """
+
+    patches: Array
+    present: Array
+
+
+@dataclass(frozen=True)
+class Image:
+    """A decoded image, with whatever cheap labels it has.
+
+    pixels: (H, W) of any real dtype, or (H, W, 3) RGB.
+    tags: the classes that it shows; None where nobody has said.
+    """
+
+    pixels: Array
+    pixel_size_nm: float | None = None
+    tags: tuple[str, ...] | None = None
+    answers: Answers | None = None
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The objects of one image, as parallel arrays.
+
+    boxes: (N, 4) x0, y0, x1, y1 in original pixels, half-open.
+    scores: (N,) in 0..1.
+    labels: (N,) class names.
+    masks: (N,) COCO compressed RLE counts.
+    clean: (N,) the refinement's probability that the box is right.
+    diameters_px: (N,) of the disc with the mask's area.
+    activation: (h, w) in 0..1, stretched over the whole image: the CAM, for the report.
+    """
+
+    boxes: Array = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    scores: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+    labels: Array = field(default_factory=lambda: np.zeros(0, object))
+    masks: Array | None = None
+    clean: Array | None = None
+    diameters_px: Array | None = None
+    activation: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, selection: Array | slice) -> Self:
+        columns = {name: values for name, values in vars(self).items() if name != "activation"}
+        return replace(self, **{name: values[selection] for name, values in columns.items() if values is not None})
+
+    def above(self, threshold: float) -> Self:
+        """Those that count. Compared in double precision, as any reader of the Parquet files would."""
+        return self[self.scores.astype(float) >= threshold]
+
+    @property
+    def centres(self) -> Array:
+        """(N, 2) x, y in original pixels."""
+        return (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a fit learned.
+
+    facts: small JSON values, such as the class names or the particle's size.
+    settings: those of the fit.
+    """
+
+    weights: dict[str, Array]
+    score_threshold: float
+    facts: dict[str, Any]
+    settings: dict[str, Any]
+
+
+def boxes_around(centres: Array, side: float | Array) -> Array:
+    """Centres (N, 2) and one side, or sides (N, 1) -> boxes (N, 4), all in pixels."""
+    return np.hstack([centres - side / 2, centres + side / 2]).astype(np.float32)

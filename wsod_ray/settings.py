@@ -1,0 +1,78 @@
+"""Every setting, once. The command line, YAML files, sweeps and `run.json` all derive from these classes.
+
+Only the standard library is imported, so `methods` needs nothing but PyTorch and `wsod --help` is quick.
+"""
+
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal
+
+MethodName = Literal["gaussian"]
+PARTICLES = ("gaussian",)
+GAUSSIAN = ("gaussian",)
+
+
+def setting(default: Any, about: str, methods: tuple[str, ...] = (), fit: bool = False, **bounds: float) -> Any:
+    """methods: those that read it, or () for all. fit: it shapes the model, so `--model` cannot change it."""
+    panel = f"Settings of {', '.join(methods)}" if methods else "Settings"
+    return field(default=default, metadata={"about": about, "methods": methods, "fit": fit, "panel": panel, **bounds})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides a run's labels."""
+
+    method: MethodName = setting("gaussian", "The labeller; by default the model's, or the table's.", fit=True)
+    preset: Literal["default", "paper"] = setting("default", "Our best, or the method as published.", fit=True)
+    seed: int = setting(0, "Seeds the fit and the --limit sample.", ge=0, lt=2**31)
+    backbone: str = setting("resnet18.a1_in1k", "A timm model name.", fit=True)
+    steps: int = setting(450, "Training steps; later stages scale with it.", fit=True, ge=1)
+    precision: Literal["auto", "fp32"] = setting("auto", "auto takes bf16 where the hardware has it.")
+    min_score: float = setting(0.02, "Objects below this score are not stored.", gt=0, lt=1)
+    score_threshold: float | None = setting(None, "The score from which objects count; else fitted.", ge=0, le=1)
+    pixel_size: str | None = setting(None, "Replaces the files' own, such as 0.83A or 1.2nm.")
+    stack: Literal["slices", "sum"] | None = setting(None, "Label each frame of a stack, or their sum.")
+
+    diameter: str | None = setting(None, "The particle's size, such as 80nm, 250A or 64px.", PARTICLES)
+    name: str = setting("particle", "The particle's class name.", PARTICLES, min_length=1)
+    min_distance: float = setting(0.5, "The least distance between picks, in diameters.", PARTICLES, gt=0, le=10)
+    self_training_rounds: int = setting(2, "Refits to the labeller's own picks.", GAUSSIAN, fit=True, ge=0)
+    views: int = setting(1, "Flips and turns to average the CAM over.", GAUSSIAN, ge=1, le=8)
+    sigma_max: float = setting(1.0, "The Gaussian mask's first sigma, in radii.", GAUSSIAN, gt=0)
+    sigma_min: float = setting(0.5, "The Gaussian mask's last sigma, in radii.", GAUSSIAN, gt=0)
+    iterations: int = setting(4, "Steps of Gaussian-mask optimisation.", GAUSSIAN, ge=0)
+    step_size: float = setting(0.003, "The optimiser's rate, for coordinates from -1 to 1.", GAUSSIAN, gt=0)
+    stop_threshold: float = setting(0.01, "Paper preset: leave a patch below this score.", GAUSSIAN, gt=0, lt=1)
+    max_per_patch: int = setting(20, "Paper preset: the most particles in a patch.", GAUSSIAN, ge=1)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings that this method reads."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if applies(each, self.method)}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Where a job runs. None of these changes its result, so a resumed job may choose others."""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes GPUs if the cluster has or can start any.")
+    max_actors: int | None = setting(None, "The most labelling actors at a time.", ge=1)
+    actors_per_gpu: int = setting(2, "Actors that share one GPU.", ge=1, le=64)
+    batch_size: int = setting(8, "Images that an actor labels together.", ge=1)
+
+
+# Where a method or preset departs from the defaults above.
+PRESETS: dict[tuple[str, str], dict[str, Any]] = {
+    ("gaussian", "default"): {},
+    ("gaussian", "paper"): {
+        "backbone": "resnet50.a1_in1k",
+        "steps": 300,
+        "sigma_max": 3.0,
+        "iterations": 200,
+        "step_size": 0.002,
+        "min_distance": 0.7,
+        "min_score": 0.01,
+    },
+}
+
+
+def applies(option: Field[Any], method: str) -> bool:
+    return not option.metadata["methods"] or method in option.metadata["methods"]
