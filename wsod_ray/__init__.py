@@ -7,18 +7,22 @@ from wsod_ray.errors import InputError
 
 if TYPE_CHECKING:
     from wsod_ray.evaluation.evaluate import evaluate
+    from wsod_ray.io.exports import export
     from wsod_ray.io.status import status
     from wsod_ray.pipeline.cluster import cluster
     from wsod_ray.pipeline.demo import demo
     from wsod_ray.pipeline.label import label
+    from wsod_ray.reporting.report import report
 
-__all__ = ["InputError", "cluster", "demo", "evaluate", "label", "status"]
+__all__ = ["InputError", "cluster", "demo", "evaluate", "export", "label", "report", "status"]
 
 # Imported on first use: `wsod --help` and `methods` must not wait for Ray.
 _MODULES = {
     "cluster": "pipeline.cluster",
     "demo": "pipeline.demo",
     "evaluate": "evaluation.evaluate",
+    "export": "io.exports",
+    "report": "reporting.report",
     "label": "pipeline.label",
     "status": "io.status",
 }

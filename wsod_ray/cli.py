@@ -13,7 +13,7 @@ import typer
 
 import wsod_ray
 from wsod_ray.errors import InputError
-from wsod_ray.settings import Resources, Settings
+from wsod_ray.settings import ExportFormat, Resources, Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -122,6 +122,41 @@ def evaluate(
 ) -> None:
     """Score a run against truth: AP, precision, recall and count error."""
     show(wsod_ray.evaluate(run, truth=truth, masks=masks, box_size=box_size, score_threshold=score_threshold), as_json)
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    format: Annotated[ExportFormat, typer.Option(help="The other tool's format.", case_sensitive=False)],
+    out: Annotated[str, option("A file, or a folder for the formats with one file per image.", "PATH")],
+    score_threshold: Threshold = None,
+    path_prefix: Annotated[str, option("Goes before each image's name, such as MotionCorr/job002/Movies.")] = "",
+    flip_y: Annotated[bool, typer.Option("--flip-y", help="Count rows from the other edge.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files at --out.")] = False,
+) -> None:
+    """Write a run's labels for RELION, cryoSPARC, napari, a spreadsheet or a detector."""
+    print(
+        wsod_ray.export(
+            run,
+            format=format,
+            out=out,
+            score_threshold=score_threshold,
+            path_prefix=path_prefix,
+            flip_y=flip_y,
+            overwrite=overwrite,
+        )
+    )
+
+
+@app.command()
+def report(
+    run: RunFolder,
+    out: Annotated[str | None, option("The HTML file. Default: report.html in the run.", "FILE")] = None,
+    truth: Annotated[str | None, option("Adds the precision-recall curve.", "FILE")] = None,
+    images: Annotated[str | None, option("Where the images are, if they have moved.", "DIR")] = None,
+) -> None:
+    """Write one HTML file with the picks, counts and a threshold slider."""
+    print(wsod_ray.report(run, out=out, truth=truth, images=images))
 
 
 @app.command()

@@ -7,6 +7,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal
 
 MethodName = Literal["gaussian"]
+ExportFormat = Literal["coco", "voc", "yolo", "csv", "star", "cryosparc", "box", "cbox", "topaz", "napari"]
 PARTICLES = ("gaussian",)
 GAUSSIAN = ("gaussian",)
 

@@ -24,6 +24,8 @@ from wsod_ray.records import Array, Model
 from wsod_ray.units import Diameter, diameter_for
 
 FORMAT_VERSION = 1
+REPORT = "report.html"
+SHOWN_IMAGES = 24  # in the report; their activation maps are kept
 OWN_BEFORE_RECORD = ("lock", "logs")  # a job killed at its start leaves only these
 
 

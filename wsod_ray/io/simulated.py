@@ -1,6 +1,5 @@
 """Simulated micrographs as a user's files: images, a presence table and COCO truth."""
 
-import io
 import json
 from collections.abc import Mapping
 
@@ -8,20 +7,15 @@ import numpy as np
 from PIL import Image
 
 from wsod_ray.io import storage
+from wsod_ray.pictures import encoded
 from wsod_ray.simulation import Simulated
-
-
-def png(picture: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    picture.save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
 
 
 def write_simulated(folder: str, micrographs: Mapping[str, Simulated], patch: int) -> None:
     """Writes `images/`, `presence.csv` and `truth.json`. Files that exist are left, so a run on them resumes."""
     lines, images, annotations = ["image,x,y,width,height,present"], [], []
     for number, (name, micrograph) in enumerate(micrographs.items(), 1):
-        _write_once(storage.join(folder, f"images/{name}"), png(Image.fromarray(micrograph.as_bytes())))
+        _write_once(storage.join(folder, f"images/{name}"), encoded(Image.fromarray(micrograph.as_bytes()), "PNG"))
         answers = micrograph.answers(patch)
         for (x0, y0, x1, y1), present in zip(answers.patches.astype(int), answers.present, strict=True):
             lines.append(f"{name},{x0},{y0},{x1 - x0},{y1 - y0},{int(present)}")

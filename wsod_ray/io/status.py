@@ -7,10 +7,11 @@ from datetime import timedelta
 
 import pyarrow.compute as pc
 
+from wsod_ray.io import storage
 from wsod_ray.io.images import read_ahead
 from wsod_ray.io.lease import last_hold
 from wsod_ray.io.manifest import SUPERSEDED, UNPLANNED, Manifest, fingerprint
-from wsod_ray.io.run import Run, ShardState
+from wsod_ray.io.run import REPORT, Run, ShardState
 
 MAX_FAILURES_KEPT = 1000
 REASONS_SHOWN = 5
@@ -36,6 +37,7 @@ class Status:
     device: str | None
     images_per_second: float | None
     seconds_left: float | None
+    report: str | None
 
     def __str__(self) -> str:
         lines = [f"{self.run}: {self.done:,} images done, {self.failed:,} failed, {self.pending:,} pending"]
@@ -50,7 +52,7 @@ class Status:
         examples = {why: image for image, why in reversed(self.failures.items())}
         for why, count in Counter(self.failures.values()).most_common(REASONS_SHOWN):
             lines.append(f"failed: {examples[why]}{f' and {count - 1:,} more' if count > 1 else ''}: {why}")
-        return "\n".join(lines)
+        return "\n".join(lines + [f"report: {self.report}"] * bool(self.report))
 
 
 def current_states(run: Run, manifest: Manifest) -> dict[int, ShardState]:
@@ -91,4 +93,5 @@ def status(run: str | os.PathLike[str]) -> Status:
         device=progress.get("device"),
         images_per_second=rate,
         seconds_left=progress.get("seconds_left") if running else None,
+        report=f"{folder}/{REPORT}" if storage.exists(folder.path(REPORT)) else None,
     )

@@ -103,7 +103,7 @@ def retried(action: Callable[..., Result], *arguments: Any, **options: Any) -> R
 
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     system, path = filesystem(url)
-    data: bytes = retried(system.cat_file, path, start, end)
+    data: bytes = retried(system.cat_file, path, start=start, end=end)
     # A web server may ignore the range and send everything.
     return data[start:end] if start is not None and end is not None and len(data) > end - start else data
 
@@ -136,7 +136,12 @@ def write(url: str, data: bytes, exclusive: bool = False) -> None:
     """Readers see all of `data` or none. With `exclusive`, raises FileExistsError instead of replacing a file."""
     if not is_local(url):
         system, path = filesystem(url)
-        retried(system.pipe_file, path, data, mode="create" if exclusive else "overwrite")
+        try:
+            retried(system.pipe_file, path, data, mode="create" if exclusive else "overwrite")
+        except OSError as error:  # servers word a failed condition differently, and s3fs knows only AWS's way
+            if exclusive and exists(url):
+                raise FileExistsError(redact(url)) from error
+            raise
         return
     target = Path(url)
     target.parent.mkdir(parents=True, exist_ok=True)

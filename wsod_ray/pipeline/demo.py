@@ -10,8 +10,9 @@ from wsod_ray.evaluation.evaluate import evaluate
 from wsod_ray.evaluation.scoring import Scores
 from wsod_ray.io import storage
 from wsod_ray.io.run import Run
-from wsod_ray.io.simulated import png, write_simulated
+from wsod_ray.io.simulated import write_simulated
 from wsod_ray.io.status import Status
+from wsod_ray.pictures import encoded
 from wsod_ray.pipeline.label import label
 from wsod_ray.simulation import Simulated, simulate
 
@@ -44,7 +45,7 @@ def demo(out: str | os.PathLike[str] = "demo") -> Demo:
     write_simulated(folder, micrographs, PATCH)
     run = Run(f"{folder}/run")
     status = label(f"{folder}/images", labels=f"{folder}/presence.csv", diameter=f"{DIAMETER}px", out=run.url)
-    storage.write(f"{folder}/picks.png", png(_picture(run, dict(list(micrographs.items())[:3]))))
+    storage.write(f"{folder}/picks.png", encoded(_picture(run, dict(list(micrographs.items())[:3])), "PNG"))
     return Demo(status, evaluate(run.url, truth=f"{folder}/truth.json"), storage.redact(f"{folder}/picks.png"))
 
 

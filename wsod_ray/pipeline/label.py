@@ -9,14 +9,15 @@ import pyarrow.compute as pc
 
 from wsod_ray import config as configuration
 from wsod_ray.errors import ImageError, InputError
-from wsod_ray.io import tables
+from wsod_ray.io import storage, tables
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.listing import Paths, list_files
 from wsod_ray.io.manifest import Manifest, as_entries, find_entries, seeded_order, with_tags
 from wsod_ray.io.names import Names
-from wsod_ray.io.run import Run
+from wsod_ray.io.run import REPORT, Run
 from wsod_ray.io.status import Status, current_states, status
 from wsod_ray.pipeline.job import check_same, held, on_ray, output_run
+from wsod_ray.reporting.report import write_report
 from wsod_ray.settings import PARTICLES, Resources, Settings
 from wsod_ray.units import Diameter, diameter_for
 
@@ -139,8 +140,13 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
         if not must_fit:
             _fix_threshold(run, settings)
         if not must_fit and not shards:
+            if run.committed_shards() and not storage.exists(
+                run.path(REPORT)
+            ):  # the last job was killed at its very end
+                write_report(run, plan.reader.root)
             return
-        paths = {"IMAGES": plan.reader.root.url}
+        storage.remove(run.path(REPORT))  # it is about to be out of date
+        paths = {"IMAGES": plan.reader.root.url_of(plan.entries["file"][0].as_py())}
         with on_ray(lease, resources, paths, *["train"] * must_fit) as job:
             if must_fit:
                 from wsod_ray.pipeline.fitting import fit_labeller
@@ -148,9 +154,10 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
                 fit_labeller(job, plan.reader, _labelled(plan.entries, plan.labels, settings), plan.labels)
                 _fix_threshold(run, settings)
             if shards:
-                from wsod_ray.pipeline.labelling import label_shards
+                from wsod_ray.pipeline.labelling import label_shards, report_on_a_worker
 
                 label_shards(job, plan.reader, manifest, shards, plan.labels.tags)
+                report_on_a_worker(job, plan.reader.root)
 
 
 def _unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifest, list[int]]:

@@ -15,7 +15,9 @@ from wsod_ray.errors import InputError
 from wsod_ray.io import rows
 from wsod_ray.io.images import MISSING, Reader
 from wsod_ray.io.lease import Fence
+from wsod_ray.io.listing import Root
 from wsod_ray.io.manifest import SUPERSEDED, Manifest, as_entries, fingerprint
+from wsod_ray.io.run import SHOWN_IMAGES, Run
 from wsod_ray.pipeline.cluster import Access
 from wsod_ray.pipeline.job import Job
 from wsod_ray.pipeline.ledger import MAX_CRASHES, Ledger, Order
@@ -24,7 +26,6 @@ from wsod_ray.pipeline.placement import on_node
 if TYPE_CHECKING:
     from wsod_ray.pipeline.shards import ShardLabeller
 
-SHOWN_IMAGES = 24  # whose activation maps are kept for the report
 POISON = f"labelling this image ended its worker {MAX_CRASHES} times; it may be damaged, or too large for the memory"
 
 
@@ -137,3 +138,17 @@ def label_shards(
             done, began = done + result["images"], began or time.monotonic() - result["seconds"]
             job.progress.show("labelling", done, total, "images", result["device"], began)
     ray.kill(ledger)
+
+
+def report_on_a_worker(job: Job, root: Root) -> None:
+    """The report reads images, which the driver never does."""
+    job.progress.show("writing the report")
+    ray.get(_report.options(scheduling_strategy=on_node()).remote(job.run, root, job.access))
+
+
+@ray.remote(num_cpus=0, max_retries=1)
+def _report(run: Run, root: Root, access: Access) -> None:
+    from wsod_ray.reporting.report import write_report
+
+    access.grant()
+    write_report(run, root)

@@ -67,7 +67,7 @@ class Placement:
 
     def check_shared(self, paths: dict[str, str]) -> None:
         """Local paths, by the argument that named them, must be the same files on every node that may work."""
-        local = {argument: path for argument, path in paths.items() if storage.is_local(path)}
+        local = {argument: path for argument, path in paths.items() if storage.is_local(path) and os.path.exists(path)}
         here = ray.get_runtime_context().get_node_id()
         others = [
             node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here and node["Resources"].get("CPU")

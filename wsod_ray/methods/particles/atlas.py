@@ -76,7 +76,7 @@ def pack(answered: Iterable[tuple[Field, Answers]], max_pixels: int = MAX_PIXELS
 def _answered_pieces(field: Field, answers: Answers) -> Iterator[Atlas]:
     """One piece for each group of patches that lie close together."""
     height, width = field.pixels.shape
-    patches = np.clip(answers.patches / np.tile(field.scale, 2), 0, [width, height, width, height])
+    patches = field.to_working(answers.patches.reshape(-1, 2, 2)).clip(0, [width, height]).reshape(-1, 4)
     on_image = (patches[:, 2:] - patches[:, :2]).min(1) >= 1
     patches, present = patches[on_image], answers.present[on_image]
     near = np.zeros((height, width), bool)

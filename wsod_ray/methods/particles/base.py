@@ -48,8 +48,8 @@ class ParticleLabeller(Labeller[Field]):
 
     @staticmethod
     @abstractmethod
-    def normalise(pixels: Tensor, diameter: float) -> Tensor:
-        """(h, w) -> (h, w) with zero mean. `diameter` is in working pixels."""
+    def normalise(field: Field, diameter: float) -> Tensor:
+        """(h, w) pixels with zero mean. `diameter` is in working pixels."""
 
     @staticmethod
     @abstractmethod
@@ -103,7 +103,7 @@ class ParticleLabeller(Labeller[Field]):
     @classmethod
     def _field(cls, image: Image, diameter_px: float, working_diameter: float, device: torch.device) -> Field:
         field = resample(image.pixels, diameter_px, working_diameter, device)
-        return replace(field, pixels=cls.normalise(field.pixels, working_diameter))
+        return replace(field, pixels=cls.normalise(field, working_diameter))
 
     def prepare(self, image: Image) -> Field:
         return self._field(image, self.diameter.in_pixels(image.pixel_size_nm), self.working_diameter, self.device)
@@ -116,7 +116,18 @@ class ParticleLabeller(Labeller[Field]):
         positions, scores = picks.positions.numpy(), picks.scores.numpy()
         kept = suppress(positions, scores, self.settings.min_distance * self.working_diameter)
         kept = kept[scores[kept] >= self.settings.min_score]
-        centres = positions[kept].clip(0, field.pixels.shape[::-1]) * field.scale
+        if field.specimen is not None:
+            columns, rows = positions[kept].astype(int).clip(0, np.subtract(field.pixels.shape[::-1], 1)).T
+            kept = kept[field.specimen.cpu().numpy()[rows, columns]]
+        centres = field.to_original(positions[kept].clip(0, field.pixels.shape[::-1]))
         boxes = boxes_around(centres, field.diameter_px)
-        activation = None if picks.activation is None else picks.activation.numpy()
+        activation = None if picks.activation is None else _over_original(picks.activation.numpy(), field)
         return Objects(boxes, scores[kept], np.full(len(kept), self.settings.name, object), activation=activation)
+
+
+def _over_original(activation: Array, field: Field) -> Array:
+    """Put back the padding that the field was cut out of."""
+    per_cell = np.multiply(field.pixels.shape, field.scale[::-1]) / activation.shape
+    before = np.divide(field.origin[::-1], per_cell).round()
+    after = (np.divide(field.original_shape, per_cell).round() - before - activation.shape).clip(min=0)
+    return np.pad(activation, np.stack([before, after], 1).astype(int))

@@ -13,7 +13,7 @@ from wsod_ray.methods.particles.atlas import Atlas, sample, window_points
 from wsod_ray.methods.particles.base import ParticleLabeller, Picks
 from wsod_ray.methods.particles.cam import TILE, dense_cam, peaks
 from wsod_ray.methods.particles.classifier import fit_classifier
-from wsod_ray.methods.particles.field import flatten
+from wsod_ray.methods.particles.field import Field, flatten
 from wsod_ray.methods.particles.gaussian import Walk, anneal, masked, optimise
 from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet, pretrained
 from wsod_ray.methods.particles.picks import SortedPicks, sort_picks
@@ -42,8 +42,8 @@ class DenseLabeller(ParticleLabeller):
         return DIAMETER
 
     @staticmethod
-    def normalise(pixels: Tensor, diameter: float) -> Tensor:
-        return flatten(pixels, diameter)
+    def normalise(field: Field, diameter: float) -> Tensor:
+        return flatten(field, diameter)
 
     def shrink(self) -> bool:
         could, self.tile = self.tile > MIN_TILE, max(MIN_TILE, self.tile // 2)

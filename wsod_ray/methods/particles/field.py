@@ -4,89 +4,152 @@ import math
 import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from wsod_ray.errors import ImageError
+from wsod_ray.methods.particles.artefacts import content_window, overlay_boxes
 from wsod_ray.records import Array
 
 MAX_WORKING_PIXELS = 250_000_000
-BAND_PIXELS = 1 << 20  # converted and binned at a time, so that a CPU works inside its cache
+BAND_PIXELS = 1 << 18  # converted and binned at a time, so that a CPU works inside its cache
 BLUR_BINNING = 4
 BLUR_SIGMA = 1.0  # diameters
 CONTRAST_FLOOR = 2.0  # times the image's median local contrast, so that empty areas stay faint
+SATURATED = 0.02  # of the image's range of values; JPEG leaves a burnt-in bar this uneven
+HOT = 6.0  # mean deviations by which a lone pixel must stand out from all its neighbours
 
 
 @dataclass(frozen=True)
 class Field:
-    """pixels: (h, w) float32. scale: original pixels per working pixel along x and y."""
+    """pixels: (h, w) float32. specimen: (h, w) bool, or None for all of it.
+
+    scale: original pixels per working pixel along x and y. origin: x, y of its corner in the original.
+    """
 
     pixels: Tensor
     scale: tuple[float, float]
     diameter_px: float  # in original pixels
+    origin: tuple[int, int] = (0, 0)
+    original_shape: tuple[int, ...] = (0, 0)
+    specimen: Tensor | None = None
+
+    def to_original(self, points: Array) -> Array:
+        """(..., 2) x, y."""
+        return points * self.scale + self.origin
+
+    def to_working(self, points: Array) -> Array:
+        return (points - self.origin) / self.scale
 
 
 def resample(pixels: Array, diameter_px: float, working_diameter: float, device: torch.device) -> Field:
     """Shrink (H, W) or (H, W, 3) pixels with antialiasing, so that a particle is `working_diameter` wide."""
     factor = diameter_px / working_diameter
-    height, width = pixels.shape[:2]
+    rows, columns = content_window(pixels)
+    height, width = pixels[rows, columns].shape[:2]
     if min(height, width) < diameter_px:
         raise ImageError(f"the image ({width}x{height}) is smaller than one particle ({diameter_px:.0f} px)")
     if height * width / factor**2 > MAX_WORKING_PIXELS:
         raise ImageError(f"particles of {diameter_px:.1f} px are too small for an image of {width}x{height}")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only buffers are only read
-        raw = torch.from_numpy(pixels).to(device)
+        raw = torch.from_numpy(pixels).to(device)[rows, columns]
     binning = max(1, int(factor / 1.5))
-    binned = _bin(raw, binning)
+    binned = _bin(raw, binning, _usual_range(pixels[rows, columns]))
     size = [round(side * binning / factor) for side in binned.shape]
     shrunk = F.interpolate(binned[None, None], size, mode="bilinear", antialias=True)[0, 0]
     scale_y, scale_x = (side * binning / new for side, new in zip(binned.shape, size, strict=True))
-    return Field(shrunk, (scale_x, scale_y), diameter_px)
+    specimen = _specimen(pixels[rows, columns], diameter_px, shrunk)
+    return Field(
+        _without_hot_pixels(shrunk),
+        (scale_x, scale_y),
+        diameter_px,
+        (columns.start, rows.start),
+        pixels.shape[:2],
+        specimen,
+    )
 
 
-def _bin(raw: Tensor, binning: int) -> Tensor:
-    """(H, W[, 3]) -> (H // binning, W // binning) float32 around zero, with hot pixels and NaNs tamed."""
-    low, middle, high = _usual_range(raw)
+def _bin(raw: Tensor, binning: int, usual: tuple[float, float, float]) -> Tensor:
+    """(H, W[, 3]) -> (H // binning, W // binning) float32 around zero, with outliers clipped and NaNs filled."""
+    low, middle, high = usual
     height, width = raw.shape[0] // binning, raw.shape[1] // binning
     rows = height if raw.is_cuda else max(1, BAND_PIXELS // (width * binning**2))
-    bands = []
-    for band in raw[: height * binning, : width * binning].split(rows * binning):
-        grey = _grey(band).clamp(low, high).nan_to_num_(middle)
-        bands.append(grey.unflatten(0, (-1, binning)).sum(1))
-    columns = torch.cat(bands).unflatten(1, (-1, binning)).unbind(2)
-    return (sum(columns[1:], columns[0]) / binning**2 - middle) / max(high - low, 1e-30)
+    binned = torch.empty(height, width, device=raw.device)
+    for band, target in zip(
+        raw[: height * binning, : width * binning].split(rows * binning), binned.split(rows), strict=True
+    ):
+        grey = band.float().mean(2) if band.ndim == 3 else band.float()
+        sums = grey.clamp(low, high).nan_to_num_(middle).unflatten(0, (-1, binning)).sum(1)
+        columns = sums.unflatten(1, (-1, binning)).unbind(2)
+        target.copy_(sum(columns[1:], columns[0]))
+    return binned.div_(binning**2).sub_(middle).div_(max(high - low, 1e-30))
 
 
-def _grey(raw: Tensor) -> Tensor:
-    return raw.float().mean(2) if raw.ndim == 3 else raw.float()
+def _sparse_grey(pixels: Array, step: int) -> Array:
+    sparse = pixels[::step, ::step].astype(np.float32)
+    return sparse.mean(2) if sparse.ndim == 3 else sparse
 
 
-def _usual_range(raw: Tensor) -> tuple[float, float, float]:
+def _usual_range(pixels: Array) -> tuple[float, float, float]:
     """The median, and bounds around it that only outliers pass, from a sparse grid of pixels."""
-    step = max(1, math.isqrt(raw.shape[0] * raw.shape[1]) // 128) | 1
-    sample = _grey(raw[::step, ::step]).flatten()
-    sample = sample[sample.isfinite()]
+    sample = _sparse_grey(pixels, math.isqrt(pixels.shape[0] * pixels.shape[1]) // 128 | 1)
+    sample = sample[np.isfinite(sample)]
     if not len(sample):
         raise ImageError("the image holds no finite value")
-    low, middle, high = sample.quantile(sample.new_tensor([0.002, 0.5, 0.998])).tolist()
+    low, middle, high = np.quantile(sample, [0.005, 0.5, 0.995]).tolist()
     if low == high:  # a few particles on a perfectly even ground
-        low, high = sample.min().item(), sample.max().item()
-    return low - (high - low), middle, high + (high - low)
+        low, high = float(sample.min()), float(sample.max())
+    return low - (high - low) / 2, middle, high + (high - low) / 2
 
 
-def standardise(pixels: Tensor) -> Tensor:
-    """(h, w) -> zero mean and unit variance over the whole image."""
-    return (pixels - pixels.mean()) / pixels.std().clamp(min=1e-6)
+def _specimen(pixels: Array, diameter_px: float, working: Tensor) -> Tensor | None:
+    """(h, w) bool, False under burnt-in overlays; None if there are none."""
+    step = max(1, int(diameter_px / 20))
+    sparse = _sparse_grey(pixels, step)
+    low, high = np.fmin.reduce(sparse, None), np.fmax.reduce(sparse, None)
+    if not np.isfinite(high - low):
+        return None
+    margin, diameter = SATURATED * (high - low), diameter_px / step
+    # Most of the image at one extreme is an even ground, or the doing of one hot pixel.
+    extremes = (
+        each for each in (sparse <= low + margin, sparse >= high - margin) if diameter <= each.sum() < each.size / 2
+    )
+    boxes = [box for saturated in extremes for box in overlay_boxes(saturated, diameter)]
+    if not boxes:
+        return None
+    specimen = torch.ones(sparse.shape, device=working.device)
+    for box in boxes:
+        specimen[box] = 0
+    return F.interpolate(specimen[None, None], working.shape, mode="bilinear")[0, 0] > 0.99
 
 
-def flatten(pixels: Tensor, diameter: float) -> Tensor:
-    """(h, w) -> the same with the slow background removed and strong local contrast evened out."""
+def _without_hot_pixels(pixels: Tensor) -> Tensor:
+    """Clip each pixel of (h, w) to near the range of the four that lie two pixels off, past its own blur."""
+    padded = F.pad(pixels[None], (2, 2, 2, 2), mode="reflect")[0]
+    above, below, left, right = padded[:-4, 2:-2], padded[4:, 2:-2], padded[2:-2, :-4], padded[2:-2, 4:]
+    low, high = (bound(bound(above, below), bound(left, right)) for bound in (torch.minimum, torch.maximum))
+    allowed = HOT * (pixels[::4] - above[::4]).abs().mean()
+    return torch.where((pixels > high + allowed) | (pixels < low - allowed), (low + high) / 2, pixels)
+
+
+def standardise(field: Field) -> Tensor:
+    """(h, w) with zero mean and unit variance over the specimen, and zero elsewhere."""
+    values = field.pixels if field.specimen is None else field.pixels[field.specimen]
+    pixels = (field.pixels - values.mean()) / values.std().clamp(min=1e-6)
+    return pixels if field.specimen is None else pixels.where(field.specimen, 0)
+
+
+def flatten(field: Field, diameter: float) -> Tensor:
+    """(h, w) with the slow background removed and strong local contrast evened out; zero off the specimen."""
     sigma = BLUR_SIGMA * diameter / BLUR_BINNING
-    coverage = _blur(torch.ones_like(_coarse(pixels)), sigma)
-    detail = pixels - _fine(_blur(_coarse(pixels), sigma) / coverage, pixels)
+    pixels, specimen = field.pixels, 1.0 if field.specimen is None else field.specimen.float()
+    share = _coarse(specimen * torch.ones_like(pixels))
+    coverage = _blur(share, sigma).clamp(min=1e-6)
+    detail = (pixels - _fine(_blur(_coarse(pixels * specimen), sigma) / coverage, pixels)) * specimen
     variance = _blur(_coarse(detail.square()), sigma) / coverage
-    floor = CONTRAST_FLOOR**2 * variance.median() + 1e-10
+    floor = CONTRAST_FLOOR**2 * variance.where(share > 0, torch.nan).nanmedian().nan_to_num() + 1e-10
     return detail * _fine(CONTRAST_FLOOR * (variance + floor).rsqrt(), pixels)
 
 

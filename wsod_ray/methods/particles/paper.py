@@ -13,7 +13,7 @@ from wsod_ray.methods.gradcam import activation_maps, last_spatial_layer
 from wsod_ray.methods.labeller import loaded, weights_of
 from wsod_ray.methods.particles.atlas import Atlas
 from wsod_ray.methods.particles.base import ParticleLabeller, Picks
-from wsod_ray.methods.particles.field import standardise
+from wsod_ray.methods.particles.field import Field, standardise
 from wsod_ray.methods.particles.gaussian import Walk, anneal, optimise, squared_distances
 from wsod_ray.methods.particles.patch_classifier import PATCH, PatchClassifier, fit_patch_classifier, tile_corners
 from wsod_ray.methods.particles.suppression import suppress
@@ -39,8 +39,8 @@ class PatchLabeller(ParticleLabeller):
         return min(diameter_px, PATCH / 2)
 
     @staticmethod
-    def normalise(pixels: Tensor, diameter: float) -> Tensor:
-        return standardise(pixels)
+    def normalise(field: Field, diameter: float) -> Tensor:
+        return standardise(field)
 
     @staticmethod
     def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:

@@ -1,0 +1,79 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from wsod_ray.pipeline.cluster import private_environment
+
+# Before anything imports Ray: every cluster and S3 client of the tests stays on loopback and probes nothing.
+_home = tempfile.TemporaryDirectory(prefix="wsod-tests-")
+os.environ.update(private_environment(Path(_home.name)), AWS_EC2_METADATA_DISABLED="true")
+for _name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name] + ["RAY_ADDRESS"]:
+    os.environ.pop(_name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+from benchmarks.services import Minio, RayCluster, minio_binary  # noqa: E402
+from wsod_ray.io.simulated import write_simulated  # noqa: E402
+from wsod_ray.simulation import simulate  # noqa: E402
+
+from .helpers import DIAMETER, wsod  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def head():
+    """A real head node with its job server. Commands and Python calls attach to it, as on a user's cluster."""
+    with RayCluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ADDRESS", cluster.address)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def s3():
+    if not minio_binary():
+        pytest.skip("MinIO is not installed; .ci/run shows how to get it from conda-forge")
+    with Minio() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        server.make_bucket("bucket")
+        yield server
+
+
+@pytest.fixture(scope="session")
+def training_set(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("train")
+    micrographs = {f"{seed}.png": simulate(seed, (384, 384), DIAMETER, 5, 6) for seed in range(14)}
+    write_simulated(str(folder), micrographs, patch=96)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fresh_set(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fresh")
+    write_simulated(
+        str(folder), {f"{seed}.png": simulate(seed, (320, 384), DIAMETER, 5, 4) for seed in range(100, 108)}, 96
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fitted(head, training_set, tmp_path_factory):
+    """A finished particle run, made by the real command."""
+    out = tmp_path_factory.mktemp("fitted") / "run"
+    labels = training_set / "presence.csv"
+    wsod(
+        "label",
+        training_set / "images",
+        "--labels",
+        labels,
+        "--diameter",
+        f"{DIAMETER}px",
+        "--steps",
+        240,
+        "--out",
+        out,
+    )
+    return out

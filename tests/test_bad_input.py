@@ -1,0 +1,111 @@
+"""Bad input gets one line that names the cause, before Ray starts and before anything is written."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import wsod_ray
+from wsod_ray import InputError
+from wsod_ray.pipeline import job
+
+from .helpers import REPOSITORY, write_mrc, wsod
+
+GOOD = "image,present\na.mrc,1\nb.mrc,0\n"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for name in "ab":
+        write_mrc(tmp_path / f"images/{name}.mrc", np.zeros((64, 64), np.float32))
+    write_mrc(tmp_path / "stacks/a.mrc", np.zeros((3, 64, 64), np.float32))
+    write_mrc(tmp_path / "stacks/b.mrc", np.zeros((3, 64, 64), np.float32))
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(job, "cluster", lambda: pytest.fail("Ray was started"))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("table", "changes", "message"),
+    [
+        (GOOD, {"diameter": "80"}, "needs a positive number and a unit"),
+        (GOOD, {"diameter": 80}, "needs a positive number and a unit"),
+        (GOOD, {"diameter": None}, "add --diameter"),
+        (GOOD, {"diameter": "80nm"}, "no pixel size; give --pixel-size"),
+        (GOOD, {"pixel_size": "2"}, "--pixel-size 2 needs"),
+        (GOOD, {"images": "empty"}, "holds no images"),
+        (GOOD, {"images": "nowhere"}, "does not exist"),
+        (GOOD, {"images": "stacks"}, "--stack slices or --stack sum"),
+        (GOOD, {"labels": "nothing.csv"}, "nothing.csv does not exist"),
+        (GOOD, {"labels": None}, "give --labels"),
+        (GOOD, {"labels": None, "model": "empty"}, "is no run"),
+        (GOOD, {"out": "images"}, "is not empty"),
+        (GOOD, {"out": None}, "--out is missing"),
+        (GOOD, {"limit": -1}, "--limit"),
+        (GOOD, {"iterations": -1}, "--iterations -1"),
+        (GOOD, {"sigma_min": 5}, "above --sigma-max"),
+        (GOOD, {"sigma_mni": 1}, "did you mean 'sigma_min'"),
+        ("image,present\na.mrc,1\nb.mrc,1\n", {}, "every label says present"),
+        ("image,present\na.mrc,0\n", {}, "every label says absent"),
+        ("image,present\nc.mrc,1\nd.mrc,0\n", {}, "no row of presence.csv matches an image"),
+    ],
+)
+def test_refusals(folder, table, changes, message):
+    (folder / "presence.csv").write_text(table)
+    arguments = {"images": "images", "labels": "presence.csv", "diameter": "20px", "out": "run"} | changes
+    with pytest.raises(InputError, match=message) as refusal:
+        wsod_ray.label(**arguments)
+    assert "\n" not in str(refusal.value)
+    assert not (folder / "run").exists()
+
+
+def test_other_settings_or_inputs_never_mix_into_a_run(fitted, training_set, fresh_set, tmp_path):
+    before = {path: path.read_bytes() for path in fitted.rglob("*") if path.is_file()}
+    same = {
+        "images": training_set / "images",
+        "labels": training_set / "presence.csv",
+        "diameter": "32px",
+        "steps": 240,
+    }
+    (tmp_path / "fewer.csv").write_text("\n".join(same["labels"].read_text().splitlines()[:-3]))
+    for changes, message in [
+        ({"iterations": 2}, "was made with --iterations 4, not 2"),
+        ({"labels": tmp_path / "fewer.csv"}, "another --labels"),
+        ({"images": fresh_set / "images"}, "holds labels of"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            wsod_ray.label(**(same | changes), out=fitted)
+    with pytest.raises(InputError, match="was fitted with --steps 240"):
+        wsod_ray.label(fresh_set / "images", model=fitted, steps=5, out=tmp_path / "run")
+    assert {path: path.read_bytes() for path in fitted.rglob("*") if path.is_file()} == before
+
+
+def test_the_command_prints_one_line_and_exits_with_2(tmp_path):
+    result = wsod("label", tmp_path, "--labels", "x.csv", "--diameter", "80", "--out", tmp_path / "run", status=2)
+    assert result.stderr.count("\n") == 1
+    assert result.stderr.startswith("error: --diameter 80")
+
+
+def imported_by(statement):
+    code = f"import sys\n{statement}\nprint(*{{name.split('.')[0] for name in sys.modules}})"
+    return set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_the_layers_import_only_what_they_should():
+    assert not imported_by("import wsod_ray.cli") & {"ray", "torch", "numpy", "pyarrow"}
+    assert not imported_by("import wsod_ray.methods.particles.default") & {
+        "ray",
+        "pyarrow",
+        "fsspec",
+        "pydantic",
+        "mrcfile",
+    }
+    outside = [path for path in (REPOSITORY / "wsod_ray").rglob("*.py") if "pipeline" not in path.parts]
+    assert not [
+        path
+        for path in outside
+        if {"import ray", "from ray"}
+        & {" ".join(line.replace(".", " ").split()[:2]) for line in path.read_text().splitlines()}
+    ]

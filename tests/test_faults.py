@@ -1,0 +1,108 @@
+import shutil
+import subprocess
+
+import pytest
+
+import wsod_ray
+from benchmarks import faults
+from benchmarks.services import RayCluster, wait_until
+from wsod_ray.io import storage
+from wsod_ray.io.run import Run
+
+from .helpers import copy_images, rows_of, wsod
+
+# Stands in for a decoder that crashes on one file: Python runs this in every process of the node.
+CRASHING_DECODER = """
+import os, sys
+sys.addaudithook(lambda event, args: os._exit(139) if event == "open" and str(args[0]).endswith("z-poison.png") else None)
+"""
+
+
+@pytest.fixture(scope="module")
+def two_nodes(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text(CRASHING_DECODER)
+    with RayCluster(cpus=1, environment={"PYTHONPATH": str(site)}) as cluster:
+        cluster.add_node()
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def undisturbed(two_nodes, fitted, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    faults.finish(faults.start(two_nodes, faults.write_images(folder / "images", 160), fitted, folder / "run"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def images_on_s3(s3):
+    return faults.write_images("s3://bucket/faults/images", 160)
+
+
+@pytest.mark.parametrize(("victim", "place"), [("driver", "s3"), ("actor", "disk"), ("node", "disk")])
+def test_a_kill_loses_and_doubles_nothing(two_nodes, fitted, undisturbed, tmp_path, request, victim, place):
+    images, out = undisturbed / "images", tmp_path / "run"
+    if place == "s3":
+        images, out = request.getfixturevalue("images_on_s3"), "s3://bucket/faults/killed"
+    shards = len(Run(undisturbed / "run").committed_shards())
+    faults.label_with_a_kill(two_nodes, images, fitted, out, victim, 1, shards)
+    faults.assert_same(out, undisturbed / "run")
+
+
+def test_a_job_outlasts_an_s3_outage_and_leaks_no_key(two_nodes, s3, images_on_s3, fitted, undisturbed):
+    out = "s3://bucket/faults/outage"
+    faults.label_through_an_outage(two_nodes, s3, images_on_s3, fitted, out, seconds=8)
+    faults.assert_same(out, undisturbed / "run")
+    secret = s3.environment["AWS_SECRET_ACCESS_KEY"]
+    system, path = storage.filesystem(out)
+    written = system.cat(system.find(path))
+    assert any("logs/" in name for name in written)
+    assert not [name for name, data in written.items() if secret.encode() in data]
+    assert subprocess.run(["grep", "-rqF", "-D", "skip", secret, two_nodes.folder.name], check=False).returncode == 1
+
+
+def test_a_file_that_kills_its_worker_is_isolated(two_nodes, fitted, fresh_set, tmp_path):
+    images = copy_images(fresh_set, tmp_path / "images", 3)
+    shutil.copy(images / "100.png", images / "z-poison.png")
+    job = faults.start(two_nodes, images, fitted, tmp_path / "run")
+    output = job.communicate(timeout=300)[0]
+    assert job.returncode == 3, output
+    rows = rows_of(tmp_path / "run")
+    assert "ended its worker" in rows.pop("z-poison.png").error
+    assert len(rows) == 3
+    assert all(len(row.objects) and not row.error for row in rows.values())
+
+
+def test_a_second_job_is_refused_and_status_shows_the_first(two_nodes, fitted, undisturbed, tmp_path):
+    out = tmp_path / "run"
+    job = faults.start(two_nodes, undisturbed / "images", fitted, out)
+    wait_until(lambda: Run(out).model_card(), "the first job")
+    second = wsod("label", undisturbed / "images", "--model", fitted, "--out", out, status=2)
+    assert "another job" in second.stderr
+    status = wait_until(lambda: (now := wsod_ray.status(out)).done and now, "a shard", pause=0.02)
+    assert status.running
+    assert status.done + status.pending == 160
+    faults.finish(job)
+    faults.assert_same(out, undisturbed / "run")
+    assert not wsod_ray.status(out).running
+
+
+def test_a_node_that_cannot_see_the_disk_is_named_before_any_work(fitted, fresh_set, tmp_path):
+    images = copy_images(fresh_set, tmp_path / "images")
+    hide = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'mount -t tmpfs none {images} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*hide, "true"], check=False).returncode:
+        pytest.skip("this system cannot give a process its own mounts")
+    with RayCluster(cpus=1) as cluster:
+        cluster.add_node(wrapper=hide)
+        job = faults.start(cluster, images, fitted, tmp_path / "run")
+        output = job.communicate(timeout=120)[0]
+    assert job.returncode == 2
+    assert "IMAGES is a local path that the node" in output
+    assert not Run(tmp_path / "run").committed_shards()
+
+
+def test_the_autoscaler_goes_from_no_worker_up_and_back(fitted, undisturbed, tmp_path):
+    counts = faults.workers_during_a_job(undisturbed / "images", fitted, tmp_path / "run")
+    assert counts[0] == counts[-1] == 0
+    assert max(counts) >= 1
+    faults.assert_same(tmp_path / "run", undisturbed / "run")

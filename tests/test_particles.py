@@ -1,0 +1,250 @@
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wsod_ray import InputError, config
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.listing import Root
+from wsod_ray.io.tables import WHOLE_IMAGE
+from wsod_ray.methods.particles import atlas
+from wsod_ray.methods.particles.cam import dense_cam, peaks
+from wsod_ray.methods.particles.default import DefaultLabeller
+from wsod_ray.methods.particles.field import Field, resample
+from wsod_ray.methods.particles.gaussian import Walk, anneal, optimise
+from wsod_ray.methods.particles.network import CROP, ParticleNet
+from wsod_ray.methods.particles.suppression import suppress
+from wsod_ray.methods.training import Trainer
+from wsod_ray.pipeline.shards import ShardLabeller
+from wsod_ray.records import Answers, Image
+from wsod_ray.simulation import simulate
+
+from .helpers import CPU, DIAMETER, distances, labeller_of, scores_of
+
+
+@pytest.fixture(scope="module")
+def labeller(fitted):
+    return labeller_of(fitted)
+
+
+@pytest.fixture(scope="module")
+def network():
+    torch.manual_seed(0)
+    return ParticleNet().folded(torch.float32)
+
+
+def test_fresh_micrographs_are_counted_right(labeller):
+    fresh = [simulate(seed, particles=12) for seed in range(200, 206)]
+    scores = scores_of(labeller([Image(each.pixels) for each in fresh]), fresh, labeller.model.score_threshold)
+    assert scores.AP75 >= 90
+    assert scores.F1 >= 95
+
+
+def test_debris_alone_gives_next_to_no_picks(labeller):
+    found = labeller([Image(simulate(seed, particles=0).pixels) for seed in range(300, 330)])
+    assert sum(len(each.above(labeller.model.score_threshold)) for each in found) <= 3
+
+
+def test_no_drift_on_a_large_frame_whose_size_does_not_divide(fitted):
+    centres = np.array([[150.5, 140.0], [5610.0, 151.5], [160.0, 3950.0], [5600.5, 3940.5]])
+    frame = simulate(1, (4092, 5760), 213, centres=centres, debris=0, noise=0.3)
+    labeller = labeller_of(fitted, diameter="213px")
+    (found,) = labeller([Image(frame.pixels)])
+    assert distances(found.above(labeller.model.score_threshold), centres).max() < 0.05 * 213
+
+
+def test_a_box_stays_centred_at_the_edge(labeller):
+    (found,) = labeller([Image(simulate(3, (128, 128), centres=np.array([[13.0, 60.0]]), debris=0).pixels)])
+    assert found.boxes[0, 0] < 0
+    assert distances(found[:1], [[13, 60]])[0] < 3
+
+
+def test_an_image_gets_the_same_picks_in_any_batch(labeller):
+    images = [Image(simulate(seed, particles=20).pixels) for seed in range(4)]
+    np.testing.assert_array_equal(labeller(images)[2].boxes, labeller(images[2:3])[0].boxes)
+
+
+def test_the_gaussian_stage_pulls_an_offset_start_onto_the_particle(fitted):
+    labeller = labeller_of(fitted, iterations=12)
+    micrograph = simulate(5, particles=12)
+    field = labeller.prepare(Image(micrograph.pixels))
+    offset = torch.tensor([2.5, -2.0])
+    starts = torch.tensor(micrograph.centres / field.scale).float() + offset
+    moves = labeller._refine(atlas.sample(field.pixels, atlas.window_points(starts, CROP))[:, None])[:, :2]
+    assert (offset + moves).norm(dim=1).mean() < 0.5 * offset.norm()
+
+
+@pytest.mark.parametrize("start", [(30.0, 40.0), (100.0, 20.0), (110.0, 110.0)])
+def test_the_optimiser_walks_to_a_particle_several_radii_away(start):
+    radius, centre = 8, np.array([70.0, 75.0])
+    assert np.linalg.norm(centre - start) > 6 * radius
+    pixels = torch.tensor(simulate(0, (128, 128), 2 * radius, centres=centre[None], debris=0, noise=0.02).pixels)
+    pixels = (pixels - pixels.median())[None, None]
+    disc = (torch.hypot(*torch.meshgrid(*[torch.arange(-radius, radius + 1.0)] * 2, indexing="ij")) <= radius).float()
+
+    def classify(masked):
+        return torch.nn.functional.conv2d(masked, disc[None, None]).flatten(1).amax(1).clamp(min=1e-9).log()
+
+    sigmas = anneal(6 * radius, radius / 2, 80)
+    walk = Walk(sigmas, [1.0] * 80, [0.2 * (sigma / 64) ** 2 for sigma in sigmas])
+    end = optimise(classify, pixels, torch.tensor([start]), walk)
+    assert np.linalg.norm(end[0].numpy() - centre) < radius / 4
+
+
+@given(st.integers(20, 150), st.integers(20, 150), st.sampled_from([32, 48, 64]), st.sampled_from([1, 8]))
+def test_tiles_leave_no_seam(network, height, width, tile, views):
+    pixels = torch.randn(1, height, width, generator=torch.Generator().manual_seed(height))
+    torch.testing.assert_close(
+        dense_cam(network, pixels, views, tile), dense_cam(network, pixels, views), atol=1e-4, rtol=0
+    )
+
+
+def test_a_crop_without_padding_gives_the_central_cell(network):
+    judge = ParticleNet(padded=False).folded(torch.float32)
+    judge.load_state_dict(network.state_dict())
+    crops = torch.randn(3, 1, CROP, CROP)
+    torch.testing.assert_close(judge(crops)[:, 0, 0], network(crops)[:, 4, 4], atol=1e-5, rtol=0)
+
+
+@given(st.floats(10, 50), st.floats(10, 50))
+def test_a_peak_is_placed_between_cells(x, y):
+    axis = torch.arange(16) * 4 + 0.5
+    _, positions, logits = peaks((-((axis - x) ** 2 + (axis[:, None] - y) ** 2) / 30)[None], -5)
+    assert positions[0].tolist() == pytest.approx([x, y], abs=1e-2)
+    assert logits[0] == pytest.approx(0, abs=1e-3)
+
+
+@given(st.integers(200, 700), st.integers(200, 700), st.floats(12, 90), st.floats(0.3, 0.7), st.floats(0.3, 0.7))
+def test_resampling_keeps_a_spot_in_place(height, width, diameter, across, down):
+    x, y = across * width, down * height
+    rows, columns = np.ogrid[:height, :width]
+    spot = np.exp(-((columns + 0.5 - x) ** 2 + (rows + 0.5 - y) ** 2) / (2 * 12**2))
+    field = resample(spot + 1e-6 * (rows + columns), diameter, 20, CPU)
+    weights = (field.pixels - 0.2 * field.pixels.max()).clamp(min=0).numpy()
+    found = [(weights.sum(axis) * (np.arange(weights.shape[1 - axis]) + 0.5)).sum() / weights.sum() for axis in (0, 1)]
+    assert field.to_original(np.array([found]))[0] == pytest.approx([x, y], abs=0.3)
+
+
+@given(st.lists(st.tuples(st.floats(0, 50), st.floats(0, 50), st.floats(0, 1)), max_size=40))
+def test_suppression_keeps_just_the_picks_without_a_better_kept_neighbour(picks):
+    picks = np.array(picks).reshape(-1, 3)
+    expected = []
+    for index in np.argsort(-picks[:, 2], kind="stable"):
+        if all(np.linalg.norm(picks[index, :2] - picks[other, :2]) > 7.123 for other in expected):
+            expected.append(index)
+    assert suppress(picks[:, :2], picks[:, 2], 7.123).tolist() == expected
+
+
+@given(st.lists(st.tuples(st.integers(0, 280), st.integers(0, 180), st.integers(2, 20)), min_size=2, max_size=12))
+def test_an_atlas_keeps_each_patch_with_its_pixels(squares):
+    pixels = torch.arange(200 * 300.0).view(200, 300) + 1
+    patches = np.array([[x, y, x + side, y + side] for x, y, side in squares], float)
+    present = np.arange(len(patches)) % 2 == 0
+    packed = atlas.pack([(Field(pixels, (1, 1), 20), Answers(patches, present))])
+
+    def contents(plane, boxes, answers):
+        return sorted(
+            (plane[y0:y1, x0:x1].tolist(), bool(answer))
+            for (x0, y0, x1, y1), answer in zip(boxes, answers, strict=True)
+        )
+
+    assert contents(packed.pixels, packed.patches.long().tolist(), packed.present) == contents(
+        pixels, patches.astype(int), present
+    )
+
+
+def test_a_size_in_pixels_becomes_physical_and_mixed_magnifications_are_refused():
+    micrograph = simulate(0)
+    settings = config.for_fit("gaussian", {"diameter": "32px"})
+
+    def survey(*sizes):
+        images = [Image(micrograph.pixels, size, answers=micrograph.answers(128)) for size in sizes]
+        return DefaultLabeller.survey(lambda: iter(images), settings, Trainer(CPU))[1]["diameter"]
+
+    assert survey(0.5, 0.5) == {"px": 32, "nm": 16}
+    assert survey(None) == {"px": 32, "nm": None}
+    with pytest.raises(InputError, match="give --diameter in nm"):
+        survey(0.5, 1.0)
+
+
+def test_running_out_of_device_memory_shrinks_the_batch_and_then_the_tiles(fitted, fresh_set, monkeypatch):
+    labeller = labeller_of(fitted)
+    entries = [Entry(path.name, path.name) for path in sorted((fresh_set / "images").iterdir())]
+    worker = ShardLabeller(labeller, Reader(Root(str(fresh_set / "images")), labeller.settings), batch_size=8)
+    expected, label = list(worker.rows(entries)), labeller.label
+
+    def small_device(batch):
+        if len(batch) > 1 or labeller.tile > 256:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return label(batch)
+
+    monkeypatch.setattr(labeller, "label", small_device)
+    for row, before in zip(worker.rows(entries), expected, strict=True):
+        np.testing.assert_allclose(row.objects.above(0.5).boxes, before.objects.above(0.5).boxes, atol=0.02 * DIAMETER)
+    assert worker.batch_size == 1
+
+
+def with_scale_bar(pixels, colour):
+    picture = PIL.Image.fromarray(pixels)
+    draw = PIL.ImageDraw.Draw(picture)
+    draw.rectangle((30, 480, 170, 487), fill=colour)
+    draw.text((40, 440), "200 nm", fill=colour, font_size=36, stroke_width=1)
+    return np.asarray(picture)
+
+
+def with_data_bar(pixels):
+    picture = PIL.Image.fromarray(np.pad(pixels, ((0, 60), (0, 0))))
+    PIL.ImageDraw.Draw(picture).text((20, 522), "80 kV  x60000  OO", fill=255, font_size=36)
+    return np.asarray(picture)
+
+
+def with_hot_pixels(pixels):
+    hot = pixels.astype(np.uint16)
+    hot[tuple(np.random.default_rng(0).integers(512, size=(2, 150)))] = 65535
+    return hot
+
+
+@pytest.mark.parametrize(
+    ("spoil", "shift"),
+    [
+        (with_hot_pixels, 0),
+        (lambda pixels: np.pad(pixels, 90), 90),
+        (lambda pixels: np.pad(pixels, (35, 300), constant_values=255), 35),
+        (lambda pixels: with_scale_bar(pixels, 255), 0),
+        (lambda pixels: with_scale_bar(pixels, 0), 0),
+        (with_data_bar, 0),
+        (lambda pixels: pixels * np.linspace(0.6, 1.4, 512) + np.linspace(0, 300, 512)[:, None], 0),
+    ],
+    ids=["hot pixels", "black padding", "white padding", "white bar", "black bar", "data bar", "uneven light"],
+)
+def test_artefacts_neither_give_picks_nor_change_the_others(labeller, spoil, shift):
+    centres = np.array([(x, y) for x in (20.0, 170, 330, 490) for y in (22.0, 200, 380)])
+    pixels = simulate(11, centres=centres).as_bytes()
+    clean, spoilt = (
+        each.above(labeller.model.score_threshold) for each in labeller([Image(pixels), Image(spoil(pixels))])
+    )
+    assert len(spoilt) == len(clean) == len(centres)
+    assert distances(spoilt, clean.centres + shift).max() < 1
+
+
+@pytest.fixture(scope="module")
+def on_dark_particles_from_whole_images():
+    """Another polarity, and no patches: only which images hold any particle."""
+    images = [
+        Image(
+            1 - simulate(seed, (256, 256), particles=3 * (seed % 2), debris=3).pixels,
+            answers=Answers(np.array([WHOLE_IMAGE]), np.array([seed % 2 == 1])),
+        )
+        for seed in range(30)
+    ]
+    settings = config.for_fit("gaussian", {"diameter": "32px", "steps": 150})
+    torch.manual_seed(0)
+    return DefaultLabeller(DefaultLabeller.fit(lambda: iter(images), settings, Trainer(CPU)), settings, CPU)
+
+
+def test_whole_image_labels_and_dark_particles(on_dark_particles_from_whole_images):
+    fresh = [simulate(seed) for seed in range(400, 404)]
+    assert scores_of(on_dark_particles_from_whole_images([Image(1 - each.pixels) for each in fresh]), fresh).AP50 >= 90

@@ -1,0 +1,1 @@
+"""Objects of any class, size and shape, from image tags."""

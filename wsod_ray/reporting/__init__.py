@@ -1,0 +1,1 @@
+"""`wsod report`: one self-contained HTML file about a run."""
