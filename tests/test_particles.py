@@ -227,7 +227,7 @@ def test_artefacts_neither_give_picks_nor_change_the_others(labeller, spoil, shi
         each.above(labeller.model.score_threshold) for each in labeller([Image(pixels), Image(spoil(pixels))])
     )
     assert len(spoilt) == len(clean) == len(centres)
-    assert distances(spoilt, clean.centres + shift).max() < 1
+    assert distances(spoilt, clean.centres + shift).max() < 0.05 * DIAMETER
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -103,6 +103,14 @@ def _resolved(base: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     for each in fields(Settings):
         if each.name in given and not applies(each, settings.method):
             raise InputError(f"{flag(each.name)} is no setting of the method {settings.method}; leave it out")
+    if settings.sam_checkpoint:
+        from wsod_ray.io import storage
+
+        if storage.redact(settings.sam) != settings.sam:
+            raise InputError(
+                "--sam is stored with the run, so its URL may hold no credentials; download the file first"
+            )
+        settings = replace(settings, sam=storage.locate(settings.sam))
     if settings.sigma_min > settings.sigma_max:
         raise InputError(f"--sigma-min {settings.sigma_min} is above --sigma-max {settings.sigma_max}; lower it")
     return settings

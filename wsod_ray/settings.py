@@ -6,10 +6,11 @@ Only the standard library is imported, so `methods` needs nothing but PyTorch an
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal
 
-MethodName = Literal["gaussian"]
+MethodName = Literal["gaussian", "cam-sam"]
 ExportFormat = Literal["coco", "voc", "yolo", "csv", "star", "cryosparc", "box", "cbox", "topaz", "napari"]
 PARTICLES = ("gaussian",)
 GAUSSIAN = ("gaussian",)
+PHOTOS = ("cam-sam",)
 
 
 def setting(default: Any, about: str, methods: tuple[str, ...] = (), fit: bool = False, **bounds: float) -> Any:
@@ -45,6 +46,25 @@ class Settings:
     stop_threshold: float = setting(0.01, "Paper preset: leave a patch below this score.", GAUSSIAN, gt=0, lt=1)
     max_per_patch: int = setting(20, "Paper preset: the most particles in a patch.", GAUSSIAN, ge=1)
 
+    masks: bool = setting(False, "Outline each pick with SAM, and measure its diameter.", PARTICLES)
+    sam: str = setting("facebook/sam2.1-hiera-tiny", "A hub name, or an original .pth checkpoint.", PARTICLES + PHOTOS)
+    fine_tune: bool = setting(False, "Fine-tune the backbone on all classes at once.", PHOTOS, fit=True)
+    class_threshold: float = setting(0.1, "Without tags, look for classes this likely.", PHOTOS, ge=0, le=1)
+    cam_threshold: float = setting(0.55, "The CAM's level from which SAM is prompted.", PHOTOS, gt=0, lt=1)
+    max_prompts: int = setting(10, "The most prompts for one class in one photo.", PHOTOS, ge=1)
+    max_overlap: float = setting(0.5, "The IoU from which two boxes are duplicates.", PHOTOS, gt=0, le=1)
+    refine: Literal["none", "confidence", "idnr"] = setting("none", "How noisy boxes are rejected.", PHOTOS)
+    min_clean: float | None = setting(
+        None, "Reject boxes less likely clean; else 0.5, or 0.8 for confidence.", PHOTOS, ge=0, le=1
+    )
+    cam: Literal["grad-cam++", "grad-cam", "cam"] = setting("grad-cam++", "Paper preset: the kind of CAM.", PHOTOS)
+    grid_spacing: int = setting(15, "Paper preset: pixels between prompts.", PHOTOS, ge=1)
+
+    @property
+    def sam_checkpoint(self) -> bool:
+        """Whether SAM is used, and comes from a file."""
+        return (self.masks or self.method in PHOTOS) and self.sam.lower().endswith((".pth", ".pt"))
+
     def as_dict(self) -> dict[str, Any]:
         """The settings that this method reads."""
         return {each.name: getattr(self, each.name) for each in fields(self) if applies(each, self.method)}
@@ -71,6 +91,15 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "step_size": 0.002,
         "min_distance": 0.7,
         "min_score": 0.01,
+    },
+    ("cam-sam", "default"): {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "steps": 400, "min_score": 0.1},
+    ("cam-sam", "paper"): {
+        "backbone": "resnet50.a1_in1k",
+        "steps": 400,
+        "sam": "facebook/sam-vit-base",
+        "cam_threshold": 0.5,
+        "class_threshold": 0.5,
+        "refine": "idnr",
     },
 }
 

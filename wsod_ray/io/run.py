@@ -114,10 +114,13 @@ class Run:
         storage.write(self.path("model/weights.safetensors"), weights)
         self.write_json("model/model.json", {"format_version": FORMAT_VERSION, "digest": digest, **card})
 
-    def load_model(self) -> Model:
-        card = self.model_card()
-        if card is None:
+    def finished_card(self) -> dict[str, Any]:
+        if (card := self.model_card()) is None:
             raise InputError(f"{self} holds no finished model; run its command again to finish the fit")
+        return card
+
+    def load_model(self) -> Model:
+        card = self.finished_card()
         weights = safetensors.numpy.load(storage.read(self.path("model/weights.safetensors")))
         return Model(weights, card["score_threshold"], card["facts"], card["settings"])
 

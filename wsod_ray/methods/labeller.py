@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,12 +14,15 @@ from wsod_ray.records import Array, Image, Model, Objects
 from wsod_ray.settings import Settings
 
 Prepared = TypeVar("Prepared")
+Result = TypeVar("Result")
 Examples = Callable[[], Iterator[Image]]  # each call reads the labelled images anew, in one seeded order
 
 # By name, so that a run imports only the libraries of its own method.
 LABELLERS = {
     ("gaussian", "default"): "particles.default:DefaultLabeller",
     ("gaussian", "paper"): "particles.paper:PaperLabeller",
+    ("cam-sam", "default"): "photos.default:DefaultLabeller",
+    ("cam-sam", "paper"): "photos.paper:PaperLabeller",
 }
 
 
@@ -44,6 +47,14 @@ class Labeller(ABC, Generic[Prepared]):
 
     @abstractmethod
     def label(self, batch: Sequence[Prepared]) -> list[Objects]: ...
+
+    @staticmethod
+    def remembered(items: Sequence[Any], key: Hashable, compute: Callable[[list[Any]], list[Result]]) -> list[Result]:
+        """`compute` for prepared images, once for each `key`: a sweep labels the same ones under many settings."""
+        new = [item for item in items if key not in item.memo]
+        for item, result in zip(new, compute(new) if new else [], strict=True):
+            item.memo[key] = result
+        return [item.memo[key] for item in items]
 
     def describe(self) -> str:
         return describe(self.device, self.settings.precision)

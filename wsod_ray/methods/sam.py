@@ -15,6 +15,7 @@ from wsod_ray.records import Array
 
 SIDE = 1024  # of the encoder's input
 MASK_SIDE = 256
+PROMPTS_AT_ONCE = {"cpu": 4, "cuda": 64}
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -153,13 +154,9 @@ class OriginalSegmenter(Segmenter):
         return logits, quality
 
 
-def is_checkpoint(name: str) -> bool:
-    return name.lower().endswith((".pth", ".pt"))
-
-
 def load_segmenter(name: str, stored: Mapping[str, Array], device: torch.device, dtype: torch.dtype) -> Segmenter:
-    """By hub name; or, for a checkpoint, from the copy of its weights that the model's `stored` weights hold."""
-    if is_checkpoint(name):
+    """By hub name; or, for a checkpoint, from its weights among the `stored` ones."""
+    if any(key.startswith("sam.") for key in stored):
         weights = {
             key.removeprefix("sam."): torch.tensor(value) for key, value in stored.items() if key.startswith("sam.")
         }

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wsod_ray.errors import InputError
 from wsod_ray.io import storage
 
 PRIVATE_HOME = "wsod-home-"

@@ -9,22 +9,23 @@ import pyarrow.compute as pc
 
 from wsod_ray import config as configuration
 from wsod_ray.errors import ImageError, InputError
-from wsod_ray.io import storage, tables
+from wsod_ray.io import storage, tables, tags
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.listing import Paths, list_files
 from wsod_ray.io.manifest import Manifest, as_entries, find_entries, seeded_order, with_tags
 from wsod_ray.io.names import Names
 from wsod_ray.io.run import REPORT, Run
 from wsod_ray.io.status import Status, current_states, status
+from wsod_ray.io.walking import stat
 from wsod_ray.pipeline.job import check_same, held, on_ray, output_run
 from wsod_ray.reporting.report import write_report
-from wsod_ray.settings import PARTICLES, Resources, Settings
+from wsod_ray.settings import PHOTOS, Resources, Settings
 from wsod_ray.units import Diameter, diameter_for
 
 PathLike = str | os.PathLike[str]
 
 TRIED_BEFORE_START = 8  # images
-MAX_SHARD_IMAGES = {"gaussian": 512}
+MAX_SHARD_IMAGES = 512
 MAX_SLOW_SHARD_IMAGES = 16  # a kill loses a shard's work, so slow labellers get small ones
 
 
@@ -70,27 +71,39 @@ def label(
 
 
 def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike | None, chosen: dict[str, Any]) -> Plan:
-    table = None if labels is None else tables.read_table(os.fspath(labels))
+    table = tables.read_table(os.fspath(labels)) if labels is not None and tags.is_table(os.fspath(labels)) else None
+    implied = "gaussian" if table and "present" in table.columns else "cam-sam"
     source = None if model is None else Run.existing(model)
-    card = source.model_card() if source else None
-    if source and not card:
-        raise InputError(f"{source} holds no finished model; run its command again to finish the fit")
+    card = source.finished_card() if source else None
     if card:
         settings = configuration.for_model(card["settings"], chosen)
     else:
-        assert table
-        settings = configuration.for_fit(chosen.get("method", "gaussian"), chosen)
+        settings = configuration.for_fit(chosen.get("method", implied), chosen)
+        if (settings.method in PHOTOS) != (implied in PHOTOS):
+            needed = "tags, in a 'labels' column" if settings.method in PHOTOS else "a 'present' column"
+            raise InputError(
+                f"--method {settings.method} learns from {needed}; give such a table, or leave --method out"
+            )
     root, files = list_files(images, run.record().get("images"))
     reader = Reader(root, settings)
     entries = find_entries(root, files, settings.stack == "slices", run.manifest().table)
     if not len(entries):
         raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
-    cheap = tables.labels_of(table, Names(entries["image"].to_pylist())) if table else tables.Labels()
-    if not card:
-        tables.check_both_answers(cheap)
+    cheap = tables.Labels()
+    if labels is not None:
+        names = Names(entries["image"].to_pylist())
+        cheap = (
+            tables.labels_of(table, names) if table else tags.tags_from_data_set(os.fspath(labels), names, root.public)
+        )
+    if card:
+        cheap = tags.spelt_as(cheap, source.classes()) if source and cheap.tags else cheap
+    else:
+        (tags.check_enough if settings.method in PHOTOS else tables.check_both_answers)(cheap)
     inputs = {"model": card["digest"]} if card else {"labels": cheap.digest()}
-    if card and source and source.url == run.url:  # a run that applies its own model goes on as itself
+    if source and source.url == run.url:  # a run that applies its own model goes on as itself
         inputs = run.record()["inputs"]
+    if settings.sam_checkpoint:
+        inputs = inputs | {"sam": _checkpoint_version(settings.sam)}
     identity = {"images": root.public, "settings": settings.as_dict(), "inputs": inputs}
     check_same(run, identity)
     if run.record_if_there() is None:
@@ -98,6 +111,13 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
             reader, as_entries(entries[:TRIED_BEFORE_START]) if card else _labelled(entries, cheap, settings), card
         )
     return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
+
+
+def _checkpoint_version(url: str) -> str:
+    size, version = stat(url)
+    if size < 0:
+        raise InputError(f"--sam {url} does not exist; check the path")
+    return version
 
 
 def _labelled(entries: pa.Table, labels: tables.Labels, settings: Settings) -> list[Entry]:
@@ -113,7 +133,7 @@ def _try_some(reader: Reader, entries: list[Entry], card: dict[str, Any] | None)
         try:
             # Decoding could be what kills a process, and that must not be the driver. So only headers are read.
             pixel_size = reader.check_header(entry)
-            if settings.method in PARTICLES:
+            if "diameter" in card["facts"] if card else settings.diameter:
                 size = (
                     diameter_for(card["facts"], card["settings"], settings.diameter)
                     if card
@@ -147,6 +167,7 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
             return
         storage.remove(run.path(REPORT))  # it is about to be out of date
         paths = {"IMAGES": plan.reader.root.url_of(plan.entries["file"][0].as_py())}
+        paths |= {"--sam": settings.sam} if settings.sam_checkpoint else {}
         with on_ray(lease, resources, paths, *["train"] * must_fit) as job:
             if must_fit:
                 from wsod_ray.pipeline.fitting import fit_labeller
@@ -162,8 +183,8 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
 
 def _unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifest, list[int]]:
     settings = plan.reader.settings
-    fast = settings.preset == "default" and settings.method in MAX_SHARD_IMAGES
-    max_images = MAX_SHARD_IMAGES[settings.method] if fast else MAX_SLOW_SHARD_IMAGES
+    fast = settings.preset == "default" and settings.method in ("gaussian", "dense") and not settings.masks
+    max_images = MAX_SHARD_IMAGES if fast else MAX_SLOW_SHARD_IMAGES
     manifest, wanted = run.manifest().planned(plan.entries, limit, settings.seed, max_images)
     finished = {number for number, state in current_states(run, manifest).items() if not state.failed}
     return manifest, [number for number in wanted if number not in finished]

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress as ignoring
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,12 @@ from torch import Tensor
 from wsod_ray.errors import ImageError, InputError
 from wsod_ray.methods.labeller import Examples, Labeller
 from wsod_ray.methods.particles.atlas import Atlas, pack
-from wsod_ray.methods.particles.field import Field, resample
+from wsod_ray.methods.particles.field import Field, flatten, resample
+from wsod_ray.methods.particles.network import DIAMETER
+from wsod_ray.methods.particles.outlines import DETAIL, with_outlines
 from wsod_ray.methods.particles.picks import choose_threshold
 from wsod_ray.methods.particles.suppression import suppress
+from wsod_ray.methods.sam import Segmenter, load_segmenter
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Answers, Array, Image, Model, Objects, boxes_around
 from wsod_ray.settings import Settings
@@ -31,6 +35,7 @@ class Picks:
     positions: Tensor
     scores: Tensor
     activation: Tensor | None = None
+    sides: Tensor | None = None  # (N, 2) width and height, where they are measured and not the known size
 
 
 class ParticleLabeller(Labeller[Field]):
@@ -42,26 +47,26 @@ class ParticleLabeller(Labeller[Field]):
         self.working_diameter: float = model.facts["working_diameter"]
 
     @staticmethod
-    @abstractmethod
     def working_diameter_for(diameter_px: float) -> float:
         """Pixels across a particle as the networks see it, for training images with this size."""
+        return DIAMETER
 
     @staticmethod
-    @abstractmethod
     def normalise(field: Field, diameter: float) -> Tensor:
         """(h, w) pixels with zero mean. `diameter` is in working pixels."""
+        return flatten(field, diameter)
 
     @staticmethod
-    @abstractmethod
     def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
-        """The model's weights."""
+        """The model's weights, from presence labels. A labeller that needs none learns nothing."""
+        return {}
 
     @abstractmethod
-    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
-        """Candidates on each (h, w) normalised image, before suppression."""
+    def pick(self, batch: Sequence[Field]) -> list[Picks]:
+        """Candidates on each normalised field, before suppression."""
 
     def threshold(self, atlas: Atlas) -> float:
-        (picks,) = self.pick([atlas.pixels])
+        (picks,) = self.pick([Field(atlas.pixels, (1, 1), self.working_diameter)])
         return choose_threshold(
             atlas, picks.positions.to(self.device), picks.scores.to(self.device), self.working_diameter
         )
@@ -105,12 +110,24 @@ class ParticleLabeller(Labeller[Field]):
         field = resample(image.pixels, diameter_px, working_diameter, device)
         return replace(field, pixels=cls.normalise(field, working_diameter))
 
+    @cached_property
+    def segmenter(self) -> Segmenter:
+        return load_segmenter(self.settings.sam, self.model.weights, self.device, self.dtype)
+
     def prepare(self, image: Image) -> Field:
-        return self._field(image, self.diameter.in_pixels(image.pixel_size_nm), self.working_diameter, self.device)
+        diameter_px = self.diameter.in_pixels(image.pixel_size_nm)
+        field = self._field(image, diameter_px, self.working_diameter, self.device)
+        if self.settings.masks:
+            field.memo["detail"] = resample(image.pixels, diameter_px, DETAIL, self.device)
+        return field
 
     def label(self, batch: Sequence[Field]) -> list[Objects]:
-        found = self.pick([field.pixels for field in batch])
-        return [self._boxes(field, picks) for field, picks in zip(batch, found, strict=True)]
+        found = [self._boxes(field, picks) for field, picks in zip(batch, self.pick(batch), strict=True)]
+        if not self.settings.masks:
+            return found
+        return [
+            with_outlines(own, field.memo["detail"], self.segmenter) for own, field in zip(found, batch, strict=True)
+        ]
 
     def _boxes(self, field: Field, picks: Picks) -> Objects:
         positions, scores = picks.positions.numpy(), picks.scores.numpy()
@@ -120,7 +137,9 @@ class ParticleLabeller(Labeller[Field]):
             columns, rows = positions[kept].astype(int).clip(0, np.subtract(field.pixels.shape[::-1], 1)).T
             kept = kept[field.specimen.cpu().numpy()[rows, columns]]
         centres = field.to_original(positions[kept].clip(0, field.pixels.shape[::-1]))
-        boxes = boxes_around(centres, field.diameter_px)
+        boxes = boxes_around(
+            centres, field.diameter_px if picks.sides is None else picks.sides.numpy()[kept] * field.scale
+        )
         activation = None if picks.activation is None else _over_original(picks.activation.numpy(), field)
         return Objects(boxes, scores[kept], np.full(len(kept), self.settings.name, object), activation=activation)
 

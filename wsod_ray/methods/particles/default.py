@@ -1,7 +1,7 @@
 """The default particle labeller: the peaks of a dense CAM, all refined together under Gaussian masks."""
 
 from collections.abc import Sequence
-from itertools import cycle, groupby
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -10,10 +10,10 @@ from wsod_ray.errors import InputError
 from wsod_ray.methods.device import in_even_chunks
 from wsod_ray.methods.labeller import loaded, weights_of
 from wsod_ray.methods.particles.atlas import Atlas, sample, window_points
-from wsod_ray.methods.particles.base import ParticleLabeller, Picks
-from wsod_ray.methods.particles.cam import TILE, dense_cam, peaks
+from wsod_ray.methods.particles.base import Picks
 from wsod_ray.methods.particles.classifier import fit_classifier
-from wsod_ray.methods.particles.field import Field, flatten
+from wsod_ray.methods.particles.dense import DenseLabeller
+from wsod_ray.methods.particles.field import Field
 from wsod_ray.methods.particles.gaussian import Walk, anneal, masked, optimise
 from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet, pretrained
 from wsod_ray.methods.particles.picks import SortedPicks, sort_picks
@@ -23,42 +23,9 @@ from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
 CROPS_AT_ONCE = {"cpu": 32, "cuda": 2048}
-MIN_TILE = 256
 RADIUS = DIAMETER / 2
 SCORING_SIGMA = 0.7 * RADIUS
 MAX_STEP = 0.15 * RADIUS
-
-
-class DenseLabeller(ParticleLabeller):
-    """One pass of the dense network. The peaks of its map are the picks."""
-
-    def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
-        super().__init__(model, settings, device)
-        self.network = loaded(ParticleNet(), model.weights, "network").on(device).folded(self.dtype)
-        self.tile = TILE[device.type]
-
-    @staticmethod
-    def working_diameter_for(diameter_px: float) -> float:
-        return DIAMETER
-
-    @staticmethod
-    def normalise(field: Field, diameter: float) -> Tensor:
-        return flatten(field, diameter)
-
-    def shrink(self) -> bool:
-        could, self.tile = self.tile > MIN_TILE, max(MIN_TILE, self.tile // 2)
-        return super().shrink() or could
-
-    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
-        found: list[Picks] = []
-        floor = float(torch.tensor(self.settings.min_score).logit())
-        # A GPU needs several images to fill it. A CPU is quickest on one, which stays in its cache.
-        for _, alike in groupby(enumerate(batch), lambda item: item[1].shape if item[1].is_cuda else item[0]):
-            cams = dense_cam(self.network, torch.stack([pixels for _, pixels in alike]), self.settings.views, self.tile)
-            image, positions, logits = (part.cpu() for part in peaks(cams, floor))
-            for index, cam in enumerate(cams.sigmoid().cpu()):
-                found.append(Picks(positions[image == index], logits[image == index].sigmoid(), cam))
-        return found
 
 
 class DefaultLabeller(DenseLabeller):
@@ -90,14 +57,16 @@ class DefaultLabeller(DenseLabeller):
             fit_to_picks(network, atlas, picks, trainer, f"self-training, round {round_ + 1}", settings.steps // 2 + 1)
         return weights_of(network=network, judge=fit_judge(network, atlas, picks, trainer, settings.steps))
 
-    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
+    def pick(self, batch: Sequence[Field]) -> list[Picks]:
         starts = super().pick(batch)
         counts = [len(picks.scores) for picks in starts]
         if not sum(counts):
             return starts
         crops = [
             sample(pixels, window_points(positions.to(self.device), CROP))
-            for pixels, picks in zip(batch, starts, strict=True)
+            for (_, pixels), picks in zip(
+                self.remembered(batch, ("cam", self.settings.views), self._cams), starts, strict=True
+            )
             for positions in picks.positions.split(CROPS_AT_ONCE["cuda"])
         ]
         refined = in_even_chunks(self._refine, torch.cat(crops)[:, None], self.chunk).cpu().split(counts)

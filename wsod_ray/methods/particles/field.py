@@ -1,8 +1,10 @@
 """A micrograph at the working scale, where every particle has the same width and contrast."""
 
+import dataclasses
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +37,7 @@ class Field:
     origin: tuple[int, int] = (0, 0)
     original_shape: tuple[int, ...] = (0, 0)
     specimen: Tensor | None = None
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict)  # see `Labeller.remembered`
 
     def to_original(self, points: Array) -> Array:
         """(..., 2) x, y."""

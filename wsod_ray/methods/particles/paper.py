@@ -69,9 +69,9 @@ class PatchLabeller(ParticleLabeller):
         """Picks on each of (N, 1, 224, 224), in its own pixels."""
 
     @torch.no_grad()
-    def pick(self, batch: Sequence[Tensor]) -> list[Picks]:
+    def pick(self, batch: Sequence[Field]) -> list[Picks]:
         found = []
-        for pixels in batch:
+        for pixels in (field.pixels for field in batch):
             corners = tile_corners(pixels.shape[1], pixels.shape[0])
             padded = F.pad(pixels, (0, PATCH, 0, PATCH))
             patches = torch.stack([padded[None, y : y + PATCH, x : x + PATCH] for x, y in corners])

@@ -1,0 +1,70 @@
+"""SAM's outline of each pick, and the particle's diameter measured on it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wsod_ray.methods.masks import outline, without_islands
+from wsod_ray.methods.particles.atlas import sample, window_points
+from wsod_ray.methods.particles.field import Field
+from wsod_ray.methods.sam import MASK_SIDE, PROMPTS_AT_ONCE, SIDE, Segmenter
+from wsod_ray.records import Objects
+
+# Picks are cut out and laid side by side, so one encoding serves 64 of them, each large enough for a good outline.
+PER_SIDE = 8
+CELL = SIDE // PER_SIDE
+CELL_DIAMETERS = 2.0
+DETAIL = 32  # pixels across a particle in the field that cells are cut from; finer, SAM follows the noise
+PLAUSIBLE = 0.35  # the log of a size ratio at which a mask counts for a third as much
+
+
+def with_outlines(found: Objects, field: Field, segmenter: Segmenter) -> Objects:
+    """`field` is the image at DETAIL pixels across a particle."""
+    centres = torch.from_numpy(field.to_working(found.centres)).float().to(segmenter.device)
+    logits = [cell for some in centres.split(PER_SIDE**2) if len(some) for cell in _cell_logits(field, some, segmenter)]
+    reach = CELL_DIAMETERS * DETAIL / 2 * np.array(field.scale)
+    height, width = field.original_shape
+    masks, diameters = [], []
+    for centre, own in zip(found.centres, logits, strict=True):
+        area = (*(centre - reach), *(centre + reach))
+        if traced := outline(without_islands(own.numpy()), area, height, width):
+            masks.append(traced[0])
+            # A particle that the image's edge cuts would measure too small.
+            whole = min(traced[1][:2]) > 0 and traced[1][2] < width and traced[1][3] < height
+            diameters.append(2 * math.sqrt(traced[2] / math.pi) if whole else math.nan)
+        else:  # SAM saw nothing. The pick stands, with the known size and no measurement.
+            masks.append((outline(_disc(), area, height, width) or ("",))[0])
+            diameters.append(math.nan)
+    return replace(found, masks=np.array(masks, object), diameters_px=np.array(diameters, np.float32))
+
+
+def _disc() -> np.ndarray:
+    axis = np.linspace(-CELL_DIAMETERS, CELL_DIAMETERS, 64, dtype=np.float32)
+    return 1 - np.hypot(axis, axis[:, None])
+
+
+def _cell_logits(field: Field, centres: Tensor, segmenter: Segmenter) -> Tensor:
+    """For up to 64 centres (N, 2) in the field's pixels, mask logits (N, 32, 32) over each one's cell, on the host."""
+    zoom = torch.eye(2, device=centres.device)[None] * CELL_DIAMETERS * DETAIL / CELL
+    points = window_points(centres, CELL, zoom)
+    cells = sample(field.pixels, points.clamp(min=0.5).minimum(points.new_tensor(field.pixels.shape[::-1]) - 0.5))
+    cells = (0.5 + (cells - cells.mean((1, 2), keepdim=True)) / (5 * cells.std((1, 2), keepdim=True) + 1e-9)).clamp(
+        0, 1
+    )
+    mosaic = torch.cat([cells, cells.new_full((PER_SIDE**2 - len(cells), CELL, CELL), 0.5)])
+    mosaic = mosaic.view(PER_SIDE, PER_SIDE, CELL, CELL).transpose(1, 2).reshape(SIDE, SIDE)
+    (embedding,) = segmenter.embed([mosaic.expand(3, -1, -1)])
+    side, chosen = MASK_SIDE // PER_SIDE, []
+    for index in torch.arange(len(centres), device=centres.device).split(PROMPTS_AT_ONCE[centres.device.type]):
+        row, column, own = index // PER_SIDE, index % PER_SIDE, torch.arange(len(index), device=index.device)
+        middles = (torch.stack([column, row], 1) + 0.5) / PER_SIDE
+        radius = 0.6 / CELL_DIAMETERS / PER_SIDE
+        logits, quality = segmenter.masks(embedding, middles, torch.cat([middles - radius, middles + radius], 1))
+        logits = logits.view(len(index), 3, PER_SIDE, side, PER_SIDE, side)[own, :, row, :, column]
+        sizes = 2 * ((logits > 0).sum((2, 3)) / math.pi).sqrt() / (side / CELL_DIAMETERS)
+        best = (quality * torch.exp(-((sizes.log() / PLAUSIBLE) ** 2))).argmax(1)
+        chosen.append(logits[own, best].cpu())
+    return torch.cat(chosen)
