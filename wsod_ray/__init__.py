@@ -6,18 +6,34 @@ from typing import TYPE_CHECKING, Any
 from wsod_ray.errors import InputError
 
 if TYPE_CHECKING:
+    from wsod_ray.annotation.server import annotate
     from wsod_ray.evaluation.evaluate import evaluate
     from wsod_ray.io.exports import export
     from wsod_ray.io.status import status
     from wsod_ray.pipeline.cluster import cluster
     from wsod_ray.pipeline.demo import demo
     from wsod_ray.pipeline.label import label
+    from wsod_ray.pipeline.train import train
+    from wsod_ray.pipeline.tune import tune
     from wsod_ray.reporting.report import report
 
-__all__ = ["InputError", "cluster", "demo", "evaluate", "export", "label", "report", "status"]
+__all__ = [
+    "InputError",
+    "annotate",
+    "cluster",
+    "demo",
+    "evaluate",
+    "export",
+    "label",
+    "report",
+    "status",
+    "train",
+    "tune",
+]
 
 # Imported on first use: `wsod --help` and `methods` must not wait for Ray.
 _MODULES = {
+    "annotate": "annotation.server",
     "cluster": "pipeline.cluster",
     "demo": "pipeline.demo",
     "evaluate": "evaluation.evaluate",
@@ -25,6 +41,8 @@ _MODULES = {
     "report": "reporting.report",
     "label": "pipeline.label",
     "status": "io.status",
+    "train": "pipeline.train",
+    "tune": "pipeline.tune",
 }
 
 

@@ -13,11 +13,12 @@ import typer
 
 import wsod_ray
 from wsod_ray.errors import InputError
-from wsod_ray.settings import ExportFormat, Resources, Settings
+from wsod_ray.settings import DETECTORS, AnnotationMode, ExportFormat, Resources, Settings, applies
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 BAD_INPUT, SOME_FAILED = 2, 3
+NOT_FOR_TRAINING = ("method", "preset", "diameter", "name", "pixel_size", "stack")  # the run has fixed these
 
 app = typer.Typer(
     help="Boxes and masks from cheap labels.",
@@ -40,6 +41,7 @@ RunFolder = Annotated[str, argument("A run folder.")]
 Out = Annotated[str | None, option("The run folder to write. The same command again resumes it.", "RUN")]
 Config = Annotated[str | None, option("A YAML file with any of these arguments.", "FILE")]
 Threshold = Annotated[float | None, option("The score from which objects count; by default the run's.")]
+Moved = Annotated[str | None, option("Where the run's images are, if they have moved.", "DIR")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -78,7 +80,7 @@ def demo(out: Annotated[str, option("The folder to write. Default: demo.", "DIR"
 
 
 @app.command()
-@with_settings(Settings, Resources)
+@with_settings(Settings, Resources, only=lambda each: each.metadata["methods"] != DETECTORS)
 def label(
     images: Images = None,
     labels: Annotated[str | None, option("A presence or tag table to fit to.", "FILE")] = None,
@@ -104,6 +106,58 @@ def label(
     finish(wsod_ray.label(**arguments, **settings))
 
 
+@app.command()
+@with_settings(Settings, Resources, only=lambda each: applies(each, "faster-rcnn") and each.name not in NOT_FOR_TRAINING)
+def train(
+    run: Annotated[str | None, argument("The run whose labels to learn from.")] = None,
+    detector: Annotated[str | None, option(f"One of {', '.join(DETECTORS)}. Default: faster-rcnn.")] = None,
+    out: Out = None,
+    truth: Annotated[str | None, option("True boxes or points, used instead where they cover an image.", "FILE")] = None,
+    images: Moved = None,
+    config: Config = None,
+    **settings: Any,
+) -> None:
+    """Fit a detector to a run's labels. The result is a --model for label."""
+    check_quickly(settings)
+    print(wsod_ray.train(run, detector=detector, out=out, truth=truth, images=images, config=config, **settings))
+
+
+@app.command()
+@with_settings(Settings, Resources, only=lambda each: not each.metadata["fit"] and each.name != "score_threshold")
+def tune(
+    images: Images = None,
+    model: Annotated[str | None, option("The run whose settings to sweep.", "RUN")] = None,
+    truth: Annotated[str | None, option("True boxes or points of IMAGES.", "FILE")] = None,
+    labels: Annotated[str | None, option("Instead: presence labels or tags that the fit has not seen.", "FILE")] = None,
+    out: Out = None,
+    space: Annotated[str | None, option("A YAML search space, instead of the method's own.", "FILE")] = None,
+    trials: Annotated[int | None, option("How many settings to try. Default: 30.")] = None,
+    config: Config = None,
+    **settings: Any,
+) -> None:
+    """Search for the best settings. The result is a --model for label."""
+    check_quickly(settings)
+    print(wsod_ray.tune(images or None, model=model, truth=truth, labels=labels, out=out, space=space, trials=trials, config=config, **settings))
+
+
+@app.command()
+@with_settings(Settings, only=lambda each: each.name in ("diameter", "pixel_size", "stack", "seed"))
+def annotate(
+    images: Images = None,
+    out: Annotated[str | None, option("The table, or for points and boxes the COCO file, to fill.", "FILE")] = None,
+    mode: Annotated[AnnotationMode | None, option("What to answer. Default: presence.")] = None,
+    classes: Annotated[str | None, option("Class names for tags and boxes, separated by ';'.")] = None,
+    patch: Annotated[float | None, option("A patch's side, in diameters. Default: 2.5.")] = None,
+    port: Annotated[int | None, option("On 127.0.0.1. Default: any free one.")] = None,
+    browser: Annotated[bool | None, option("Open the page in a browser. Default: on.")] = None,
+    config: Config = None,
+    **settings: Any,
+) -> None:
+    """Answer present or absent, or mark points, boxes or tags, in a browser."""
+    check_quickly(settings)
+    wsod_ray.annotate(images or None, out=out, mode=mode, classes=classes, patch=patch, port=port, browser=browser, config=config, **settings)
+
+
 def check_quickly(settings: dict[str, Any]) -> None:
     """A mistyped option should not wait for the imports of the real work."""
     from wsod_ray import config
@@ -118,7 +172,8 @@ def evaluate(
     masks: Annotated[bool, typer.Option("--masks", help="Score masks instead of boxes.")] = False,
     box_size: Annotated[str | None, option("Score centres with boxes of this size, such as 80px.")] = None,
     score_threshold: Threshold = None,
-    as_json: AsJson = False,
+    as_json: Moved = Annotated[str | None, option("Where the run's images are, if they have moved.", "DIR")]
+AsJson = False,
 ) -> None:
     """Score a run against truth: AP, precision, recall and count error."""
     show(wsod_ray.evaluate(run, truth=truth, masks=masks, box_size=box_size, score_threshold=score_threshold), as_json)
@@ -153,14 +208,15 @@ def report(
     run: RunFolder,
     out: Annotated[str | None, option("The HTML file. Default: report.html in the run.", "FILE")] = None,
     truth: Annotated[str | None, option("Adds the precision-recall curve.", "FILE")] = None,
-    images: Annotated[str | None, option("Where the images are, if they have moved.", "DIR")] = None,
+    images: Moved = None,
 ) -> None:
     """Write one HTML file with the picks, counts and a threshold slider."""
     print(wsod_ray.report(run, out=out, truth=truth, images=images))
 
 
 @app.command()
-def status(run: RunFolder, as_json: AsJson = False) -> None:
+def status(run: RunFolder, as_json: Moved = Annotated[str | None, option("Where the run's images are, if they have moved.", "DIR")]
+AsJson = False) -> None:
     """Done, failed and pending images, also while the job runs."""
     show(wsod_ray.status(run), as_json)
 

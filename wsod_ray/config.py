@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from wsod_ray.errors import InputError
-from wsod_ray.settings import PARTICLES, PRESETS, Resources, Settings, applies
+from wsod_ray.settings import DETECTORS, PARTICLES, PRESETS, Resources, Settings, applies
 from wsod_ray.units import Diameter, pixel_size_nm
 
 Group = TypeVar("Group")
@@ -76,6 +76,8 @@ def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], Resources]:
 
 
 def for_fit(method: str, given: Mapping[str, Any]) -> Settings:
+    if method in DETECTORS:
+        raise InputError(f"{method} learns from boxes; fit it with wsod train, and give the result as --model")
     preset = given.get("preset", "default")
     if (method, preset) not in PRESETS:
         raise InputError(f"{method} has no preset '{preset}'; leave --preset out")
@@ -83,6 +85,12 @@ def for_fit(method: str, given: Mapping[str, Any]) -> Settings:
     if method in PARTICLES and not settings.diameter:
         raise InputError("presence labels need the particle's size; add --diameter, such as 80nm or 64px")
     return settings
+
+
+def for_detector(detector: str, given: Mapping[str, Any]) -> Settings:
+    for name in given.keys() & {"method", "preset"}:
+        raise InputError(f"{flag(name)} is no setting of wsod train; choose with --detector")
+    return _resolved({**PRESETS[detector, "default"], "method": detector}, given)
 
 
 def for_model(fitted: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
@@ -96,6 +104,18 @@ def for_model(fitted: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
                 f"the model was fitted with {flag(each.name)} {fitted[each.name]}; leave that option out, or fit anew"
             )
     return _resolved({name: value for name, value in fitted.items() if name not in OF_THE_FILES}, given)
+
+
+def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    return _resolved(settings.as_dict(), changes)
+
+
+def as_preset(settings: Settings) -> Settings:
+    """With the preset's own values for all that tunes a fitted model, and the rest as it is."""
+    preset = checked(Settings, {**PRESETS[settings.method, settings.preset], "method": settings.method})
+    kept = ("diameter", "name", "sam", "masks", "precision", *OF_THE_FILES)
+    names = (each.name for each in fields(Settings) if not each.metadata["fit"] and each.name not in kept)
+    return replace(settings, **{name: getattr(preset, name) for name in names})
 
 
 def _resolved(base: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:

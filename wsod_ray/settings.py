@@ -6,11 +6,14 @@ Only the standard library is imported, so `methods` needs nothing but PyTorch an
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal
 
-MethodName = Literal["gaussian", "cam-sam"]
+MethodName = Literal["gaussian", "cam-sam", "faster-rcnn", "mask-rcnn", "dense"]
+AnnotationMode = Literal["presence", "points", "boxes", "tags"]
 ExportFormat = Literal["coco", "voc", "yolo", "csv", "star", "cryosparc", "box", "cbox", "topaz", "napari"]
 PARTICLES = ("gaussian",)
 GAUSSIAN = ("gaussian",)
 PHOTOS = ("cam-sam",)
+DETECTORS = ("faster-rcnn", "mask-rcnn", "dense")
+DENSE = ("dense",)
 
 
 def setting(default: Any, about: str, methods: tuple[str, ...] = (), fit: bool = False, **bounds: float) -> Any:
@@ -34,11 +37,13 @@ class Settings:
     pixel_size: str | None = setting(None, "Replaces the files' own, such as 0.83A or 1.2nm.")
     stack: Literal["slices", "sum"] | None = setting(None, "Label each frame of a stack, or their sum.")
 
-    diameter: str | None = setting(None, "The particle's size, such as 80nm, 250A or 64px.", PARTICLES)
-    name: str = setting("particle", "The particle's class name.", PARTICLES, min_length=1)
-    min_distance: float = setting(0.5, "The least distance between picks, in diameters.", PARTICLES, gt=0, le=10)
+    diameter: str | None = setting(None, "The particle's size, such as 80nm, 250A or 64px.", PARTICLES + DETECTORS)
+    name: str = setting("particle", "The particle's class name.", PARTICLES + DETECTORS, min_length=1)
+    min_distance: float = setting(
+        0.5, "The least distance between picks, in diameters.", PARTICLES + DETECTORS, gt=0, le=10
+    )
     self_training_rounds: int = setting(2, "Refits to the labeller's own picks.", GAUSSIAN, fit=True, ge=0)
-    views: int = setting(1, "Flips and turns to average the CAM over.", GAUSSIAN, ge=1, le=8)
+    views: int = setting(1, "Flips and turns to average the CAM over.", GAUSSIAN + DENSE, ge=1, le=8)
     sigma_max: float = setting(1.0, "The Gaussian mask's first sigma, in radii.", GAUSSIAN, gt=0)
     sigma_min: float = setting(0.5, "The Gaussian mask's last sigma, in radii.", GAUSSIAN, gt=0)
     iterations: int = setting(4, "Steps of Gaussian-mask optimisation.", GAUSSIAN, ge=0)
@@ -46,8 +51,10 @@ class Settings:
     stop_threshold: float = setting(0.01, "Paper preset: leave a patch below this score.", GAUSSIAN, gt=0, lt=1)
     max_per_patch: int = setting(20, "Paper preset: the most particles in a patch.", GAUSSIAN, ge=1)
 
-    masks: bool = setting(False, "Outline each pick with SAM, and measure its diameter.", PARTICLES)
-    sam: str = setting("facebook/sam2.1-hiera-tiny", "A hub name, or an original .pth checkpoint.", PARTICLES + PHOTOS)
+    masks: bool = setting(False, "Outline each pick with SAM, and measure its diameter.", PARTICLES + DENSE)
+    sam: str = setting(
+        "facebook/sam2.1-hiera-tiny", "A hub name, or an original .pth checkpoint.", PARTICLES + DENSE + PHOTOS
+    )
     fine_tune: bool = setting(False, "Fine-tune the backbone on all classes at once.", PHOTOS, fit=True)
     class_threshold: float = setting(0.1, "Without tags, look for classes this likely.", PHOTOS, ge=0, le=1)
     cam_threshold: float = setting(0.55, "The CAM's level from which SAM is prompted.", PHOTOS, gt=0, lt=1)
@@ -59,6 +66,17 @@ class Settings:
     )
     cam: Literal["grad-cam++", "grad-cam", "cam"] = setting("grad-cam++", "Paper preset: the kind of CAM.", PHOTOS)
     grid_spacing: int = setting(15, "Paper preset: pixels between prompts.", PHOTOS, ge=1)
+
+    targets: Literal["soft", "hard"] = setting(
+        "soft", "Learn each box's score, or boxes above the threshold.", DETECTORS, fit=True
+    )
+    truth_only: bool = setting(False, "Leave out the images that --truth does not cover.", DETECTORS, fit=True)
+    rounds: int = setting(1, "Fits; each later one learns from the last one's labels.", DETECTORS, fit=True, ge=1)
+    learning_rate: float = setting(1e-3, "AdamW's peak rate.", DETECTORS, fit=True, gt=0)
+    train_batch: int | None = setting(
+        None, "Views per worker and step; else by the detector.", DETECTORS, fit=True, ge=1
+    )
+    workers: int = setting(1, "Training workers; each takes a GPU where there are any.", DETECTORS, fit=True, ge=1)
 
     @property
     def sam_checkpoint(self) -> bool:
@@ -101,6 +119,9 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "class_threshold": 0.5,
         "refine": "idnr",
     },
+    ("faster-rcnn", "default"): {"steps": 600},
+    ("mask-rcnn", "default"): {"steps": 600},
+    ("dense", "default"): {"steps": 800, "targets": "hard", "learning_rate": 3e-3},
 }
 
 

@@ -68,7 +68,7 @@ class Scorer:
                 shapes = [{"size": list(size), "counts": mask} for mask in ([] if picks.masks is None else picks.masks)]
                 outcomes = match(shapes, list(truth.masks[own]), truth.ignore[own])
             else:
-                outcomes = match(_xywh(picks.boxes), _xywh(truth.boxes[own]), truth.ignore[own])
+                outcomes = match(as_xywh(picks.boxes), as_xywh(truth.boxes[own]), truth.ignore[own])
             self.scores[name].append(picks.scores)
             self.outcomes[name].append(outcomes)
             self.objects[name] += (objects := int((~truth.ignore[own]).sum()))
@@ -132,7 +132,7 @@ class Scorer:
         )
 
 
-def _xywh(boxes: Array) -> Array:
+def as_xywh(boxes: Array) -> Array:
     return np.hstack([boxes[:, :2], boxes[:, 2:].astype(float) - boxes[:, :2]])
 
 

@@ -63,8 +63,8 @@ class Run:
         except ValueError as error:
             raise InputError(f"{self}/{name} is not valid JSON ({error}); restore it, or use another folder") from error
 
-    def write_json(self, name: str, content: Any) -> None:
-        storage.write(self.path(name), json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+    def write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
+        storage.write(self.path(name), json.dumps(content, indent=indent, ensure_ascii=False).encode() + b"\n")
 
     def record_if_there(self) -> dict[str, Any] | None:
         record: dict[str, Any] | None = self.read_json(RUN_MARKER)
@@ -100,6 +100,12 @@ class Run:
             raise InputError(f"--score-threshold {threshold} must lie between 0 and 1")
         return float(threshold)
 
+    def fix_threshold(self, given: float | None) -> float:
+        """Once the model is there, record the threshold that counts: the given one, or else the model's."""
+        if self.record()["score_threshold"] is None:
+            self.update_record(score_threshold=self.finished_card()["score_threshold"] if given is None else given)
+        return self.threshold()
+
     # The model
 
     def model_card(self) -> dict[str, Any] | None:
@@ -119,14 +125,19 @@ class Run:
             raise InputError(f"{self} holds no finished model; run its command again to finish the fit")
         return card
 
+    def model_settings(self) -> dict[str, Any]:
+        """What `--model` takes from this run: the settings that it labelled with, or those that its sweep chose."""
+        record = self.record()
+        return dict(self.finished_card()["settings"] if "space" in record["inputs"] else record["settings"])
+
     def load_model(self) -> Model:
         card = self.finished_card()
         weights = safetensors.numpy.load(storage.read(self.path("model/weights.safetensors")))
         return Model(weights, card["score_threshold"], card["facts"], card["settings"])
 
     def classes(self) -> list[str]:
-        facts = (self.model_card() or {}).get("facts", {})
-        return list(facts.get("classes") or [self.record()["settings"].get("name", "particle")])
+        facts = self.finished_card()["facts"]
+        return [self.record()["settings"]["name"]] if "diameter" in facts else list(facts["classes"])
 
     def diameter(self) -> Diameter | None:
         """Of the particle, in a run of particles."""

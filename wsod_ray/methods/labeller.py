@@ -1,6 +1,7 @@
 """The one interface of every labeller, and where to find each."""
 
 import pkgutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,9 @@ LABELLERS = {
     ("gaussian", "paper"): "particles.paper:PaperLabeller",
     ("cam-sam", "default"): "photos.default:DefaultLabeller",
     ("cam-sam", "paper"): "photos.paper:PaperLabeller",
+    ("faster-rcnn", "default"): "detectors.labeller:RcnnLabeller",
+    ("mask-rcnn", "default"): "detectors.labeller:RcnnLabeller",
+    ("dense", "default"): "particles.dense:DenseLabeller",
 }
 
 
@@ -30,6 +34,7 @@ class Labeller(ABC, Generic[Prepared]):
     """A batch of images in, objects out."""
 
     chunk = 1  # crops or prompts that go through a network at once
+    shared_seconds = 0.0  # spent in `remembered`, which a sweep leaves out of a trial's time
 
     def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
         self.model = model
@@ -38,8 +43,9 @@ class Labeller(ABC, Generic[Prepared]):
         self.dtype = compute_dtype(device, settings.precision)
 
     @classmethod
-    @abstractmethod
-    def fit(cls, examples: Examples, settings: Settings, trainer: Trainer) -> Model: ...
+    def fit(cls, examples: Examples, settings: Settings, trainer: Trainer) -> Model:
+        """Learn from cheap labels. Detectors learn from boxes instead, in `detectors.fitting`."""
+        raise TypeError(f"{settings.method} does not learn from cheap labels")
 
     @abstractmethod
     def prepare(self, image: Image) -> Prepared:
@@ -48,12 +54,15 @@ class Labeller(ABC, Generic[Prepared]):
     @abstractmethod
     def label(self, batch: Sequence[Prepared]) -> list[Objects]: ...
 
-    @staticmethod
-    def remembered(items: Sequence[Any], key: Hashable, compute: Callable[[list[Any]], list[Result]]) -> list[Result]:
+    def remembered(
+        self, items: Sequence[Any], key: Hashable, compute: Callable[[list[Any]], list[Result]]
+    ) -> list[Result]:
         """`compute` for prepared images, once for each `key`: a sweep labels the same ones under many settings."""
         new = [item for item in items if key not in item.memo]
+        began = time.perf_counter()
         for item, result in zip(new, compute(new) if new else [], strict=True):
             item.memo[key] = result
+        self.shared_seconds += time.perf_counter() - began
         return [item.memo[key] for item in items]
 
     def describe(self) -> str:

@@ -2,18 +2,32 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from wsod_ray.errors import InputError
 from wsod_ray.methods.device import autocast, compute_dtype
 
 WARM_UP_SHARE = 0.1
 MAX_GRADIENT_NORM = 5.0
 
 
+@dataclass
+class Stage:
+    """A fit under way: all that a checkpoint must hold."""
+
+    name: str
+    network: nn.Module
+    optimiser: torch.optim.Optimizer
+    steps: int
+    resumable: bool
+    done: int = 0
+
+
 class Trainer:
-    """Runs AdamW on a cosine schedule. A subclass can watch the steps, and checkpoint them."""
+    """Runs AdamW on a cosine schedule. A subclass can spread it over workers, watch it, and checkpoint it."""
 
     def __init__(self, device: torch.device, precision: str = "auto") -> None:
         self.device = device
@@ -22,28 +36,40 @@ class Trainer:
 
     def fit(
         self,
-        stage: str,
+        name: str,
         network: nn.Module,
         batch_loss: Callable[[], Tensor],
         steps: int,
         rate: float,
         weight_decay: float = 0.01,
+        resumable: bool = False,
     ) -> None:
         """Minimise `batch_loss`, which draws a fresh batch on each call. Leaves `network` in eval mode."""
         weights = [weight for weight in network.parameters() if weight.requires_grad]
         optimiser = torch.optim.AdamW(weights, rate, weight_decay=weight_decay, fused=True)
-        network.train()
-        for step in range(steps):
-            warm_up = min(1.0, (step + 1) / (WARM_UP_SHARE * steps))
-            optimiser.param_groups[0]["lr"] = rate * warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+        stage = Stage(name, network.train(), optimiser, steps, resumable)
+        self.starting(stage)
+        while stage.done < steps:
+            warm_up = min(1.0, (stage.done + 1) / (WARM_UP_SHARE * steps))
+            optimiser.param_groups[0]["lr"] = rate * warm_up * (1 + math.cos(math.pi * stage.done / steps)) / 2
             with autocast(self.device, self.precision):
                 loss = batch_loss()
             optimiser.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(weights, MAX_GRADIENT_NORM, foreach=True)
             optimiser.step()
-            self.advanced(stage, step + 1, steps)
+            stage.done += 1
+            self.stepped(stage, loss.detach())
         network.eval()
+        if not all(weight.isfinite().all() for weight in weights):
+            raise InputError(f"the fit diverged in its stage '{name}'; lower --learning-rate, or check the images")
 
-    def advanced(self, stage: str, done: int, total: int, unit: str = "steps") -> None:
-        """Called after every step of any long stage."""
+    def shared(self, network: nn.Module) -> nn.Module:
+        """What a loss must call instead of `network`, for its gradients to be averaged over all workers."""
+        return network
+
+    def starting(self, stage: Stage) -> None:
+        """May restore the stage from a checkpoint."""
+
+    def stepped(self, stage: Stage, loss: Tensor) -> None:
+        """Called after every step."""

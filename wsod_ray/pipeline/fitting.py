@@ -12,10 +12,10 @@ import ray
 import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from wsod_ray.errors import ImageError, InputError
-from wsod_ray.io.images import Entry, Reader, read_ahead
+from wsod_ray.errors import InputError
+from wsod_ray.io.labelled import LabelledImages
 from wsod_ray.io.lease import Fence
-from wsod_ray.io.tables import Labels
+from wsod_ray.io.run import Run
 from wsod_ray.pipeline.cluster import Access
 from wsod_ray.pipeline.job import Job
 from wsod_ray.pipeline.placement import on_node
@@ -43,6 +43,7 @@ class Board:
 class Worker:
     """What a training function gets from its job."""
 
+    run: Run
     fence: Fence
     access: Access
     board: Any
@@ -57,11 +58,12 @@ def run_on_workers(
     """Run `work` on `count` Ray Train workers, and again if one of them dies."""
     board = ray.remote(Board).options(num_cpus=0, scheduling_strategy=on_node()).remote()
     resources = job.placement.worker(count)
+    job.placement.check_fits(count)
     if "datasets" in trainer_options:  # Ray Data's tasks need a share of the cores, or nothing moves
         resources["CPU"], threads = resources["CPU"] / 2, int(resources["CPU"])
     else:
         threads = int(resources["CPU"])
-    worker = Worker(job.fence, job.access, board, job.placement.device, threads, settings)
+    worker = Worker(job.run, job.fence, job.access, board, job.placement.device, threads, settings)
 
     def train() -> None:
         worker.access.grant()
@@ -112,31 +114,22 @@ def _showing(board: Any, job: Job) -> Iterator[None]:
         thread.join()
 
 
-def fit_labeller(job: Job, reader: Reader, entries: list[Entry], labels: Labels) -> None:
-    """Fit the labeller of the reader's settings to the labelled `entries`, and store it in the run."""
-    inputs = ray.put((entries, labels))
+def fit_labeller(job: Job, examples: LabelledImages) -> None:
+    """Fit the labeller that the examples' settings name, and store it in the run."""
+    stored = ray.put(examples)
 
     def work(worker: Worker) -> None:
         from wsod_ray.methods.labeller import labeller_class
         from wsod_ray.pipeline.trainer import WorkerTrainer
 
-        entries, labels = ray.get(inputs)
+        trainer, own = WorkerTrainer(worker), ray.get(stored)
 
-        def read(entry: Entry) -> Image | None:
-            with contextlib.suppress(ImageError):  # labelling meets the same error, and records it
-                return replace(
-                    reader(entry), tags=labels.tags.get(entry.image), answers=labels.answers.get(entry.image)
-                )
-            return None
+        def counted() -> Iterator[Image]:
+            for done, image in enumerate(own(), 1):
+                trainer.post("reading the labelled images", done, len(own.entries), "files")
+                yield image
 
-        trainer = WorkerTrainer(worker)
+        model = labeller_class(worker.settings).fit(counted, worker.settings, trainer)
+        trainer.save(replace(model, facts=model.facts | {"labels_digest": own.labels.digest()}))
 
-        def examples() -> Iterator[Image]:
-            for done, image in enumerate(read_ahead(read, entries, threads=4, ahead=4), 1):
-                trainer.advanced("reading the labelled images", done, len(entries), "images read")
-                if image is not None:
-                    yield image
-
-        trainer.save(labeller_class(worker.settings).fit(examples, worker.settings, trainer))
-
-    run_on_workers(job, reader.settings, work)
+    run_on_workers(job, examples.reader.settings, work)

@@ -1,5 +1,6 @@
 """What every job does around its work: hold the run, refuse to mix settings, start Ray, and show progress."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from wsod_ray.settings import Resources
 
 if TYPE_CHECKING:
     from wsod_ray.pipeline.placement import Placement
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,24 @@
 """`wsod label`: check the input, plan the shards, fit if there is no model yet, and label what is missing."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from wsod_ray import config as configuration
 from wsod_ray.errors import ImageError, InputError
 from wsod_ray.io import storage, tables, tags
 from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.labelled import LabelledImages, LabelSource, entries_named, store_labels
 from wsod_ray.io.listing import Paths, list_files
-from wsod_ray.io.manifest import Manifest, as_entries, find_entries, seeded_order, with_tags
-from wsod_ray.io.names import Names
+from wsod_ray.io.manifest import Manifest, as_entries, find_entries, with_tags
 from wsod_ray.io.run import REPORT, Run
 from wsod_ray.io.status import Status, current_states, status
 from wsod_ray.io.walking import stat
-from wsod_ray.pipeline.job import check_same, held, on_ray, output_run
+from wsod_ray.pipeline.job import PathLike, check_same, held, on_ray, output_run
 from wsod_ray.reporting.report import write_report
-from wsod_ray.settings import PHOTOS, Resources, Settings
+from wsod_ray.settings import PHOTOS, Resources
 from wsod_ray.units import Diameter, diameter_for
-
-PathLike = str | os.PathLike[str]
 
 TRIED_BEFORE_START = 8  # images
 MAX_SHARD_IMAGES = 512
@@ -71,12 +67,12 @@ def label(
 
 
 def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike | None, chosen: dict[str, Any]) -> Plan:
-    table = tables.read_table(os.fspath(labels)) if labels is not None and tags.is_table(os.fspath(labels)) else None
-    implied = "gaussian" if table and "present" in table.columns else "cam-sam"
+    given = None if labels is None else LabelSource.open(labels)
+    implied = "gaussian" if given and given.is_presence else "cam-sam"
     source = None if model is None else Run.existing(model)
     card = source.finished_card() if source else None
-    if card:
-        settings = configuration.for_model(card["settings"], chosen)
+    if source:
+        settings = configuration.for_model(source.model_settings(), chosen)
     else:
         settings = configuration.for_fit(chosen.get("method", implied), chosen)
         if (settings.method in PHOTOS) != (implied in PHOTOS):
@@ -89,12 +85,7 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     entries = find_entries(root, files, settings.stack == "slices", run.manifest().table)
     if not len(entries):
         raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
-    cheap = tables.Labels()
-    if labels is not None:
-        names = Names(entries["image"].to_pylist())
-        cheap = (
-            tables.labels_of(table, names) if table else tags.tags_from_data_set(os.fspath(labels), names, root.public)
-        )
+    cheap = given.labels(entries, root.public) if given else tables.Labels()
     if card:
         cheap = tags.spelt_as(cheap, source.classes()) if source and cheap.tags else cheap
     else:
@@ -108,7 +99,9 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     check_same(run, identity)
     if run.record_if_there() is None:
         _try_some(
-            reader, as_entries(entries[:TRIED_BEFORE_START]) if card else _labelled(entries, cheap, settings), card
+            reader,
+            as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed),
+            card,
         )
     return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
 
@@ -118,12 +111,6 @@ def _checkpoint_version(url: str) -> str:
     if size < 0:
         raise InputError(f"--sam {url} does not exist; check the path")
     return version
-
-
-def _labelled(entries: pa.Table, labels: tables.Labels, settings: Settings) -> list[Entry]:
-    """In a seeded order, since a fit stops reading when it has enough."""
-    own = entries.filter(pc.is_in(entries["image"], pa.array(labels.images, pa.string())))
-    return as_entries(own.take(seeded_order(own["image"], settings.seed)))
 
 
 def _try_some(reader: Reader, entries: list[Entry], card: dict[str, Any] | None) -> None:
@@ -158,7 +145,7 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
             run.copy_model_from(plan.source)
         must_fit = not run.model_card()
         if not must_fit:
-            _fix_threshold(run, settings)
+            run.fix_threshold(settings.score_threshold)
         if not must_fit and not shards:
             if run.committed_shards() and not storage.exists(
                 run.path(REPORT)
@@ -172,8 +159,9 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
             if must_fit:
                 from wsod_ray.pipeline.fitting import fit_labeller
 
-                fit_labeller(job, plan.reader, _labelled(plan.entries, plan.labels, settings), plan.labels)
-                _fix_threshold(run, settings)
+                store_labels(run, plan.labels)
+                fit_labeller(job, LabelledImages.among(plan.entries, plan.reader, plan.labels))
+                run.fix_threshold(settings.score_threshold)
             if shards:
                 from wsod_ray.pipeline.labelling import label_shards, report_on_a_worker
 
@@ -188,12 +176,3 @@ def _unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifes
     manifest, wanted = run.manifest().planned(plan.entries, limit, settings.seed, max_images)
     finished = {number for number, state in current_states(run, manifest).items() if not state.failed}
     return manifest, [number for number in wanted if number not in finished]
-
-
-def _fix_threshold(run: Run, settings: Settings) -> None:
-    card = run.model_card()
-    assert card
-    if run.record()["score_threshold"] is None:
-        run.update_record(
-            score_threshold=card["score_threshold"] if settings.score_threshold is None else settings.score_threshold
-        )

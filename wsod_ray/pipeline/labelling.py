@@ -31,6 +31,7 @@ POISON = f"labelling this image ended its worker {MAX_CRASHES} times; it may be 
 
 @dataclass(frozen=True)
 class Briefing:
+    run: Run
     fence: Fence
     access: Access
     reader: Reader
@@ -44,7 +45,7 @@ class Briefing:
 class LabelActor:
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
-        self.run = briefing.fence.run
+        self.run = briefing.run
         self.ledger = ray.get_actor(briefing.ledger)
         briefing.access.grant()
 
@@ -123,7 +124,7 @@ def label_shards(
     shown = frozenset(manifest.first_images(SHOWN_IMAGES, reader.settings.seed))
     batch_size = job.placement.resources.batch_size
     briefing = Briefing(
-        job.fence, job.access, reader, name, job.placement.device, int(each["num_cpus"]), batch_size, shown
+        job.run, job.fence, job.access, reader, name, job.placement.device, int(each["num_cpus"]), batch_size, shown
     )
     pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2)
     work = ray.data.from_items([{"shard": number} for number in shards], override_num_blocks=len(shards))

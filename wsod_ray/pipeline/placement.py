@@ -51,6 +51,14 @@ class Placement:
         share = min(max(cores, default=1), sum(cores) // count, MAX_THREADS)
         return {"CPU": max(1, share)} | ({"GPU": 1} if gpu else {})
 
+    def check_fits(self, workers: int) -> None:
+        """Ray would wait for ever for workers that can never start."""
+        name = "GPU" if self.device == "cuda" else "CPU"
+        if workers > self.most[name]:
+            raise InputError(
+                f"{workers} training workers need as many {name}s, and Ray has {self.most[name]:g}; lower --workers"
+            )
+
     def pool(self, tasks: int) -> tuple[int, int, dict[str, Any]]:
         """For a pool of actors: its first size, its largest, and each actor's resources."""
         cap = min(tasks, self.resources.max_actors or tasks)

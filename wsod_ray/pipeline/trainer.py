@@ -1,35 +1,105 @@
-"""The training loop as it runs on a Ray Train worker."""
+"""The training loop as it runs on a Ray Train worker: seeded by rank, checkpointed, and logged for TensorBoard."""
 
+import tempfile
 import time
+import uuid
+from pathlib import Path
 
+import numpy as np
+import ray.train
+import safetensors.torch
 import torch
+from tensorboardX import SummaryWriter
+from torch import Tensor, nn
 
+from wsod_ray.io import storage
 from wsod_ray.methods.device import describe
-from wsod_ray.methods.training import Trainer
+from wsod_ray.methods.training import Stage, Trainer
 from wsod_ray.pipeline.fitting import POLL_SECONDS, Worker
 from wsod_ray.records import Model
+
+CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT_SECONDS = 10.0  # or twenty times what the last one took, if that is longer
+LOG_STEPS = 10
+
+
+def seed_for(seed: int, rank: int, step: int) -> int:
+    """Each worker has a stream of its own, and a resumed fit does not replay the batches that it has seen."""
+    return int(np.random.SeedSequence([seed, rank, step]).generate_state(1)[0])
 
 
 class WorkerTrainer(Trainer):
     def __init__(self, worker: Worker) -> None:
+        context = ray.train.get_context()
+        self.rank, self.workers = context.get_world_rank(), context.get_world_size()
         super().__init__(torch.device(worker.device), worker.settings.precision)
-        self.worker = worker
-        self.posted = 0.0
+        self.worker, self.run = worker, worker.run
+        self.posted, self.checkpoint_due = 0.0, time.monotonic() + CHECKPOINT_SECONDS
+        self.losses: list[Tensor] = []
+        self.log_folder = tempfile.TemporaryDirectory()
+        self.curves = SummaryWriter(self.log_folder.name, write_to_disk=self.rank == 0)
         torch.set_num_threads(worker.threads)
-        torch.manual_seed(worker.settings.seed)
+        torch.manual_seed(seed_for(worker.settings.seed, self.rank, 0))
 
-    def advanced(self, stage: str, done: int, total: int, unit: str = "steps") -> None:
+    def shared(self, network: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(network) if self.workers > 1 else network
+
+    def starting(self, stage: Stage) -> None:
+        self.losses = []
+        if not stage.resumable or (data := storage.read_if_there(self.run.path(CHECKPOINT))) is None:
+            return
+        tensors = safetensors.torch.load(data)
+        stage.done = int(tensors.pop("done"))
+        stage.network.load_state_dict({name: tensors.pop(f"network.{name}") for name in stage.network.state_dict()})
+        for index, weight in enumerate(stage.optimiser.param_groups[0]["params"]):
+            own = {name.partition(".")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{index}.")}
+            # The fused optimiser needs its moments laid out in memory as the weights are.
+            laid_out = {name: torch.empty_like(weight).copy_(tensor) for name, tensor in own.items() if name != "step"}
+            stage.optimiser.state[weight] = laid_out | {
+                name: own[name].to(self.device) for name in own.keys() & {"step"}
+            }
+        torch.manual_seed(seed_for(self.worker.settings.seed, self.rank, stage.done))
+        self.curves.add_scalar("resumed from step", stage.done, stage.done)
+
+    def stepped(self, stage: Stage, loss: Tensor) -> None:
+        if self.rank:
+            return
+        self.post(stage.name, stage.done, stage.steps)
+        self.losses.append(loss)
+        if len(self.losses) == LOG_STEPS or stage.done == stage.steps:
+            self.curves.add_scalar(f"{stage.name}/loss", float(torch.stack(self.losses).mean()), stage.done)
+            self.curves.add_scalar(f"{stage.name}/rate", stage.optimiser.param_groups[0]["lr"], stage.done)
+            self.losses = []
+        if stage.resumable and (began := time.monotonic()) > self.checkpoint_due:
+            self._checkpoint(stage)
+            self.checkpoint_due = time.monotonic() + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - began))
+
+    def post(self, stage: str, done: int, total: int, unit: str = "steps") -> None:
         if time.monotonic() - self.posted > POLL_SECONDS:
             self.posted = time.monotonic()
-            note = {
-                "stage": stage,
-                "done": done,
-                "total": total,
-                "unit": unit,
-                "device": describe(self.device, self.precision),
-            }
-            self.worker.board.post.remote("progress", note)
+            note = {"stage": stage, "done": done, "total": total, "unit": unit}
+            self.worker.board.post.remote("progress", note | {"device": describe(self.device, self.precision)})
+
+    def _checkpoint(self, stage: Stage) -> None:
+        tensors = {f"network.{name}": tensor for name, tensor in stage.network.state_dict().items()}
+        for index, state in stage.optimiser.state_dict()["state"].items():
+            tensors |= {f"{index}.{name}": tensor for name, tensor in state.items()}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()} | {
+            "done": torch.tensor(stage.done)
+        }
+        self.worker.fence.check()
+        storage.write(self.run.path(CHECKPOINT), safetensors.torch.save(tensors))
+        self._store_curves()
+
+    def _store_curves(self) -> None:
+        self.curves.close()  # only this waits for the writer's thread; the next point opens a new file
+        for path in Path(self.log_folder.name).iterdir():
+            storage.write(self.run.path(f"logs/tensorboard/{path.name}.{uuid.uuid4().hex[:6]}"), path.read_bytes())
+            path.unlink()
 
     def save(self, model: Model) -> None:
-        self.worker.fence.check()
-        self.worker.fence.run.save_model(model)
+        if self.rank == 0:
+            self.worker.fence.check()
+            self._store_curves()
+            self.run.save_model(model)
+            storage.remove(self.run.path(CHECKPOINT))

@@ -1,5 +1,6 @@
 """True boxes and positions, from other tools' files. docs/formats.md gives each format's conventions."""
 
+import hashlib
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -38,6 +39,13 @@ class Truth:
 
     def classes(self) -> list[str]:
         return sorted({name for marked in self.images.values() for name in marked.labels})
+
+    def digest(self) -> str:
+        parts = (
+            (name, own.boxes.tolist(), own.labels.tolist(), own.ignore.tolist())
+            for name, own in sorted(self.images.items())
+        )
+        return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
 
     def named_like(self, classes: list[str]) -> Self:
         """With the run's class names: a single class is the run's single class, and letter case does not matter."""

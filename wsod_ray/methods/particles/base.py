@@ -17,9 +17,9 @@ from wsod_ray.methods.particles.atlas import Atlas, pack
 from wsod_ray.methods.particles.field import Field, flatten, resample
 from wsod_ray.methods.particles.network import DIAMETER
 from wsod_ray.methods.particles.outlines import DETAIL, with_outlines
-from wsod_ray.methods.particles.picks import choose_threshold
 from wsod_ray.methods.particles.suppression import suppress
 from wsod_ray.methods.sam import Segmenter, load_segmenter
+from wsod_ray.methods.thresholds import choose_threshold, lenient, top_scores
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Answers, Array, Image, Model, Objects, boxes_around
 from wsod_ray.settings import Settings
@@ -35,7 +35,6 @@ class Picks:
     positions: Tensor
     scores: Tensor
     activation: Tensor | None = None
-    sides: Tensor | None = None  # (N, 2) width and height, where they are measured and not the known size
 
 
 class ParticleLabeller(Labeller[Field]):
@@ -67,9 +66,9 @@ class ParticleLabeller(Labeller[Field]):
 
     def threshold(self, atlas: Atlas) -> float:
         (picks,) = self.pick([Field(atlas.pixels, (1, 1), self.working_diameter)])
-        return choose_threshold(
-            atlas, picks.positions.to(self.device), picks.scores.to(self.device), self.working_diameter
-        )
+        present = atlas.present.cpu().numpy()
+        patches = lenient(atlas.patches.cpu().numpy(), present, self.working_diameter)
+        return choose_threshold(top_scores(patches, picks.positions.numpy(), picks.scores.numpy()), present)
 
     @classmethod
     def fit(cls, examples: Examples, settings: Settings, trainer: Trainer) -> Model:
@@ -137,9 +136,7 @@ class ParticleLabeller(Labeller[Field]):
             columns, rows = positions[kept].astype(int).clip(0, np.subtract(field.pixels.shape[::-1], 1)).T
             kept = kept[field.specimen.cpu().numpy()[rows, columns]]
         centres = field.to_original(positions[kept].clip(0, field.pixels.shape[::-1]))
-        boxes = boxes_around(
-            centres, field.diameter_px if picks.sides is None else picks.sides.numpy()[kept] * field.scale
-        )
+        boxes = boxes_around(centres, field.diameter_px)
         activation = None if picks.activation is None else _over_original(picks.activation.numpy(), field)
         return Objects(boxes, scores[kept], np.full(len(kept), self.settings.name, object), activation=activation)
 

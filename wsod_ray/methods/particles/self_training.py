@@ -8,7 +8,8 @@ from wsod_ray.methods.particles.atlas import Atlas, grown, sample
 from wsod_ray.methods.particles.augment import choose, random_windows, uniform
 from wsod_ray.methods.particles.gaussian import masked
 from wsod_ray.methods.particles.network import CROP, DIAMETER, STRIDE, ParticleNet
-from wsod_ray.methods.particles.picks import MARGIN, SortedPicks
+from wsod_ray.methods.particles.picks import SortedPicks
+from wsod_ray.methods.thresholds import MARGIN
 from wsod_ray.methods.training import Trainer
 
 WINDOW = 49

@@ -1,0 +1,1 @@
+"""Detectors, fitted on pseudo-labels or on truth."""

@@ -1,0 +1,162 @@
+"""Ray Tune runs a sweep's missing trials, with Optuna's TPE to choose them.
+
+Finished trials are files in the run folder. They are what a restarted sweep resumes from, on any storage.
+"""
+
+import tempfile
+import uuid
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from wsod_ray.io import storage
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.labelled import LabelledImages
+from wsod_ray.io.run import Run
+from wsod_ray.io.tables import Labels
+from wsod_ray.io.truth import Truth
+from wsod_ray.pipeline.cluster import Access, environment
+from wsod_ray.pipeline.job import Job
+from wsod_ray.pipeline.supervision import Supervision
+from wsod_ray.settings import Settings
+from wsod_ray.tuning.results import Trial, load_trials, save_trial
+from wsod_ray.tuning.space import Space, nearest_point, needs_fit
+
+FIRST_LOOK = 0.25  # of a long trial's work, after which it must be in the better half to go on
+
+_benches: dict[str, Any] = {}  # of the sweep that this worker process serves
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """source: the run with the model. entries: the images that score a trial, by `truth` or else by `labels`.
+
+    own_settings: the preset's own. examples and supervision: what the model was fitted on, if trials fit anew.
+    """
+
+    source: Run
+    reader: Reader
+    entries: list[Entry]
+    truth: Truth | None
+    labels: Labels
+    classes: list[str]
+    space: Space
+    own_settings: Settings
+    examples: LabelledImages | None = None
+    supervision: Supervision | None = None
+
+    @property
+    def refits(self) -> bool:
+        return needs_fit(self.space)
+
+    @property
+    def is_long(self) -> bool:
+        settings = self.reader.settings
+        return self.refits or settings.preset == "paper" or settings.method not in ("gaussian", "dense")
+
+
+def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
+    import optuna
+    import ray
+    from ray import tune
+    from ray.tune.schedulers import ASHAScheduler
+    from ray.tune.search.optuna import OptunaSearch
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    done, settings = load_trials(job.run), sweep.reader.settings
+    search = OptunaSearch(
+        sweep.space,
+        "objective",
+        "max",
+        seed=settings.seed + len(done),
+        points_to_evaluate=_starting_points(sweep, done),
+    )
+    for trial in done:
+        search.add_evaluated_point(trial.settings, trial.objective or 0, error=trial.state == "failed")
+    _, most, each = job.placement.pool(wanted - len(done))
+    stored, name, run, access, device = ray.put(sweep), uuid.uuid4().hex, job.run, job.access, job.placement.device
+
+    def trainable(changes: dict[str, Any]) -> None:
+        bench = _bench(name, stored, access, device, int(each["num_cpus"]))
+        for share in (FIRST_LOOK, 1.0) if bench.sweep.is_long else (1.0,):
+            figures, model = bench.try_out(changes, share)
+            folder = f"trials/model-{uuid.uuid4().hex[:8]}" if bench.sweep.refits and share == 1 else ""
+            if folder:
+                Run(run.path(folder)).save_model(model)
+            tune.report(figures | {"share": share, "model": folder})
+
+    class Recorder(tune.Callback):
+        def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+            result = trial.last_result
+            figures = {key: result[key] for key in ("objective", "score_threshold", "seconds_per_image")}
+            self.record(
+                Trial(
+                    len(done),
+                    trial.config,
+                    "finished" if result["share"] == 1 else "stopped",
+                    **figures,
+                    model=result["model"] or None,
+                )
+            )
+
+        def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+            error = trial.get_error()
+            self.record(Trial(len(done), trial.config, "failed", error=storage.reason(getattr(error, "cause", error))))
+
+        def record(self, trial: Trial) -> None:
+            job.fence.check()
+            save_trial(run, trial)
+            done.append(trial)
+            job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
+
+    job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
+    # A trial fits in its own process and asks Ray for nothing more, so no trial can wait for another's cores.
+    resources = {"CPU": each["num_cpus"], "GPU": each.get("num_gpus", 0)}
+    scheduler = ASHAScheduler(max_t=4, grace_period=1, reduction_factor=2, brackets=1) if sweep.is_long else None
+    quiet = {
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "RAY_AIR_NEW_OUTPUT": "0",
+        "RAY_CHDIR_TO_TRIAL_DIR": "0",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    }
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        environment(quiet),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        tune.Tuner(
+            tune.with_resources(trainable, resources),
+            tune_config=tune.TuneConfig(
+                metric="objective",
+                mode="max",
+                search_alg=search,
+                scheduler=scheduler,
+                num_samples=wanted - len(done),
+                max_concurrent_trials=most,
+                reuse_actors=True,
+            ),
+            run_config=tune.RunConfig(name=name, storage_path=scratch, callbacks=[Recorder()], verbose=0),
+        ).fit()
+
+
+def _starting_points(sweep: Sweep, done: list[Trial]) -> list[dict[str, Any]]:
+    """The preset's own settings and the model's, so that a sweep never ends worse than either."""
+    own, current = (nearest_point(sweep.space, settings) for settings in (sweep.own_settings, sweep.reader.settings))
+    return [
+        point
+        for point in ([own] if own == current else [own, current])
+        if all(trial.settings != point for trial in done)
+    ]
+
+
+def _bench(name: str, stored: Any, access: Access, device: str, threads: int) -> Any:
+    if name not in _benches:
+        import ray
+        import torch
+
+        from wsod_ray.pipeline.trial import Bench
+
+        access.grant()
+        torch.set_num_threads(threads)
+        _benches[name] = Bench(ray.get(stored), torch.device(device))
+    return _benches[name]

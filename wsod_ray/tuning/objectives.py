@@ -1,0 +1,76 @@
+"""How good a trial's objects are, in percent, and the score threshold that suits them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from pycocotools import mask as coco
+
+from wsod_ray.evaluation.scoring import HIT, Scorer, as_xywh, match
+from wsod_ray.io.truth import TrueObjects
+from wsod_ray.methods.thresholds import choose_threshold, lenient, top_scores
+from wsod_ray.records import Answers, Array, Objects
+
+Cheap = Answers | tuple[str, ...]  # one image's presence answers or tags
+DUPLICATE_IOU = 0.5
+
+
+def against_truth(found: Sequence[Objects], truth: Sequence[TrueObjects]) -> tuple[float, float]:
+    """AP over IoU 0.5 to 0.95, which rewards centring. It always favours the lowest threshold, so F1 chooses that."""
+    scorer = Scorer(0.5)
+    for objects, true in zip(found, truth, strict=True):
+        scorer.add(objects, true, (0, 0))
+    return scorer.result().AP, round(scorer.best_threshold(), 4)
+
+
+def mirrored_back(found: Objects, width: int, height: int, rows_too: bool) -> Objects:
+    x0, y0, x1, y1 = found.boxes.T
+    top, bottom = (height - y1, height - y0) if rows_too else (y0, y1)
+    return replace(found, boxes=np.stack([width - x1, top, width - x0, bottom], 1))
+
+
+def _statements(found: Objects, cheap: Cheap, classes: list[str]) -> tuple[Array, Array, Array]:
+    """For each patch or class its best score and whether it is present; for each object whether the labels deny it."""
+    if not isinstance(cheap, Answers):
+        tops = [found.scores[found.labels == name].max(initial=0) for name in classes]
+        return np.array(tops), np.isin(classes, cheap), np.array([name not in cheap for name in found.labels], bool)
+    diameter = float(np.median(found.boxes[:, 2] - found.boxes[:, 0])) if len(found) else 0.0
+    patches, centres = lenient(cheap.patches, cheap.present, diameter), found.centres[:, None]
+    inside = ((centres >= patches[:, :2]) & (centres < patches[:, 2:])).all(2)
+    denied = inside[:, ~cheap.present].any(1) & ~inside[:, cheap.present].any(1)
+    return top_scores(patches, found.centres, found.scores), cheap.present, denied
+
+
+def count_allowed(found: Sequence[Objects], cheap: Sequence[Cheap], classes: list[str], threshold: float) -> list[int]:
+    """For each image, the objects that count and that the labels do not deny."""
+    return [
+        int((~_statements(objects.above(threshold), own, classes)[2]).sum())
+        for objects, own in zip(found, cheap, strict=True)
+    ]
+
+
+def without_boxes(
+    found: Sequence[Objects], mirrored: Sequence[Objects], cheap: Sequence[Cheap], classes: list[str], expected: int
+) -> tuple[float, float]:
+    """Agreement with the labels, times the steadiness of the objects under flips.
+
+    Agreement is F1 over patches or tags. Steadiness is an F1 too. An object earns the share of the IoU thresholds,
+    0.5 to 0.95, at which the mirrored image has it as well, and nothing if the labels deny it or it is a duplicate.
+    Recall is taken against `expected` objects, since one steady pick per patch would otherwise be perfect.
+    """
+    statements = [_statements(objects, own, classes) for objects, own in zip(found, cheap, strict=True)]
+    tops, present = (np.concatenate([each[column] for each in statements]) for column in (0, 1))
+    threshold = choose_threshold(tops, present)
+    agreement = 2 * ((tops >= threshold) & present).sum() / max(1, (tops >= threshold).sum() + present.sum())
+    earned, counted = 0.0, 0
+    for objects, other, (_, _, denied) in zip(found, mirrored, statements, strict=True):
+        counts = objects.scores >= threshold
+        counted += int(counts.sum())
+        for name in set(objects.labels[counts]):
+            own = objects[counts & ~denied & (objects.labels == name)]
+            boxes, others = as_xywh(own.boxes[np.argsort(-own.scores)]), as_xywh(other.boxes[other.labels == name])
+            if len(boxes):
+                duplicate = np.tril(coco.iou(boxes, boxes, np.zeros(len(boxes), np.uint8)), -1).max(1) > DUPLICATE_IOU
+                earned += float((match(boxes[~duplicate], others, np.zeros(len(others), bool)) == HIT).mean(0).sum())
+    steadiness = 2 * earned / max(1, counted + max(expected, counted))
+    return round(100 * float(agreement * steadiness), 2), threshold

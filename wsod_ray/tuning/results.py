@@ -1,0 +1,81 @@
+"""A sweep's trials: one file each, and the table and plots made of them."""
+
+import csv
+import io
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from wsod_ray.io import storage
+from wsod_ray.io.exports.boxes import as_text
+from wsod_ray.io.run import Run
+
+# A validation set is small, and the best of thirty trials is partly luck. So the first trial, which has the
+# method's own settings, keeps its place unless another leads by more than this many points.
+LUCK = 0.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """state: "stopped" is a trial that ended early, on a part of the work, because it lagged behind."""
+
+    number: int
+    settings: dict[str, Any]
+    state: Literal["finished", "stopped", "failed"]
+    objective: float | None = None
+    score_threshold: float | None = None
+    seconds_per_image: float | None = None
+    model: str | None = None
+    error: str | None = None
+
+
+def save_trial(run: Run, trial: Trial) -> None:
+    run.write_json(f"trials/{trial.number:04}.json", asdict(trial))
+
+
+def load_trials(run: Run) -> list[Trial]:
+    names = (name for name in storage.names_in(run.path("trials")) if name.endswith(".json"))
+    return [Trial(**run.read_json(f"trials/{name}")) for name in names]
+
+
+def best_of(trials: list[Trial], own_settings: dict[str, Any]) -> Trial | None:
+    finished = [trial for trial in trials if trial.state == "finished"]
+    return max(
+        finished, key=lambda trial: (trial.objective or 0) + LUCK * (trial.settings == own_settings), default=None
+    )
+
+
+def write_table(run: Run, trials: list[Trial]) -> None:
+    text = io.StringIO()
+    writer, names = csv.writer(text), list(trials[0].settings)
+    writer.writerow(["trial", "state", "objective", "score_threshold", "seconds_per_image", *names, "error"])
+    for trial in sorted(trials, key=lambda trial: (trial.state != "finished", -(trial.objective or 0))):
+        cells = [trial.number, trial.state, trial.objective, trial.score_threshold, trial.seconds_per_image]
+        cells += [*(trial.settings[name] for name in names), trial.error]
+        writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in cells])
+    storage.write(run.path("trials.csv"), text.getvalue().encode())
+
+
+def write_plots(run: Run, trials: list[Trial], best: Trial, objective: str, logarithmic: set[str]) -> None:
+    from matplotlib.figure import Figure
+
+    finished = [trial for trial in trials if trial.state == "finished"]
+
+    def draw(file: str, panels: dict[str, list[Any]]) -> None:
+        columns = min(3, len(panels))
+        figure = Figure((4.2 * columns, 3.2 * math.ceil(len(panels) / columns)), layout="constrained")
+        for index, (name, values) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(math.ceil(len(panels) / columns), columns, index, xlabel=name, ylabel=objective)
+            places = [value if type(value) in (int, float) else str(value).replace("$", r"\$") for value in values]
+            axes.scatter(places, [trial.objective for trial in finished], color="#7d8898", s=20)
+            axes.scatter([places[finished.index(best)]], [best.objective], color="#0b7f5c", s=70, label="chosen")
+            if name in logarithmic:
+                axes.set_xscale("log")
+            axes.grid(alpha=0.3)
+        figure.axes[0].legend()
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png", dpi=110)
+        storage.write(run.path(file), buffer.getvalue())
+
+    draw("effects.png", {name: [trial.settings[name] for trial in finished] for name in best.settings})
+    draw("speed.png", {"seconds per image, after the shared steps": [trial.seconds_per_image for trial in finished]})
