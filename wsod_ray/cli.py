@@ -107,12 +107,16 @@ def label(
 
 
 @app.command()
-@with_settings(Settings, Resources, only=lambda each: applies(each, "faster-rcnn") and each.name not in NOT_FOR_TRAINING)
+@with_settings(
+    Settings, Resources, only=lambda each: applies(each, "faster-rcnn") and each.name not in NOT_FOR_TRAINING
+)
 def train(
     run: Annotated[str | None, argument("The run whose labels to learn from.")] = None,
     detector: Annotated[str | None, option(f"One of {', '.join(DETECTORS)}. Default: faster-rcnn.")] = None,
     out: Out = None,
-    truth: Annotated[str | None, option("True boxes or points, used instead where they cover an image.", "FILE")] = None,
+    truth: Annotated[
+        str | None, option("True boxes or points, used instead where they cover an image.", "FILE")
+    ] = None,
     images: Moved = None,
     config: Config = None,
     **settings: Any,
@@ -137,7 +141,19 @@ def tune(
 ) -> None:
     """Search for the best settings. The result is a --model for label."""
     check_quickly(settings)
-    print(wsod_ray.tune(images or None, model=model, truth=truth, labels=labels, out=out, space=space, trials=trials, config=config, **settings))
+    print(
+        wsod_ray.tune(
+            images or None,
+            model=model,
+            truth=truth,
+            labels=labels,
+            out=out,
+            space=space,
+            trials=trials,
+            config=config,
+            **settings,
+        )
+    )
 
 
 @app.command()
@@ -155,7 +171,17 @@ def annotate(
 ) -> None:
     """Answer present or absent, or mark points, boxes or tags, in a browser."""
     check_quickly(settings)
-    wsod_ray.annotate(images or None, out=out, mode=mode, classes=classes, patch=patch, port=port, browser=browser, config=config, **settings)
+    wsod_ray.annotate(
+        images or None,
+        out=out,
+        mode=mode,
+        classes=classes,
+        patch=patch,
+        port=port,
+        browser=browser,
+        config=config,
+        **settings,
+    )
 
 
 def check_quickly(settings: dict[str, Any]) -> None:
@@ -172,8 +198,7 @@ def evaluate(
     masks: Annotated[bool, typer.Option("--masks", help="Score masks instead of boxes.")] = False,
     box_size: Annotated[str | None, option("Score centres with boxes of this size, such as 80px.")] = None,
     score_threshold: Threshold = None,
-    as_json: Moved = Annotated[str | None, option("Where the run's images are, if they have moved.", "DIR")]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a run against truth: AP, precision, recall and count error."""
     show(wsod_ray.evaluate(run, truth=truth, masks=masks, box_size=box_size, score_threshold=score_threshold), as_json)
@@ -215,8 +240,7 @@ def report(
 
 
 @app.command()
-def status(run: RunFolder, as_json: Moved = Annotated[str | None, option("Where the run's images are, if they have moved.", "DIR")]
-AsJson = False) -> None:
+def status(run: RunFolder, as_json: AsJson = False) -> None:
     """Done, failed and pending images, also while the job runs."""
     show(wsod_ray.status(run), as_json)
 
