@@ -1,5 +1,6 @@
 """Images as people see them, for the report and the annotation page."""
 
+import base64
 import io
 
 import numpy as np
@@ -28,3 +29,7 @@ def encoded(picture: Image.Image, kind: str = "JPEG", quality: int = 85) -> byte
     buffer = io.BytesIO()
     picture.save(buffer, kind, quality=quality)
     return buffer.getvalue()
+
+
+def data_url(jpeg: bytes) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()

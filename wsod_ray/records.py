@@ -87,6 +87,15 @@ class Model:
     settings: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Advice:
+    """spots: image number, x and y in original pixels, most useful first. settled: new answers no longer change the picks."""
+
+    spots: list[tuple[int, float, float]]
+    fitted: bool
+    settled: bool
+
+
 def boxes_around(centres: Array, side: float | Array) -> Array:
     """Centres (N, 2) and one side, or sides (N, 1) -> boxes (N, 4), all in pixels."""
     return np.hstack([centres - side / 2, centres + side / 2]).astype(np.float32)

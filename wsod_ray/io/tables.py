@@ -84,7 +84,10 @@ def read_table(path: str) -> Table:
                     f"{shown}, line {line}: more cells than columns; put names with a '{separator}' in quotes"
                 )
             cells = [*cells[: len(header) - 1], ";".join(cells[len(header) - 1 :])]
-        rows.append((line, dict(zip(header, cells + [""] * len(header), strict=False))))
+        row = dict(zip(header, cells + [""] * len(header), strict=False))
+        if "labels" in row:  # without the quote that keeps a spreadsheet from running the cell
+            row["labels"] = re.sub(r"^'(?=[=+@-])", "", row["labels"])
+        rows.append((line, row))
     return Table(shown, header, rows, separator)
 
 

@@ -1,11 +1,7 @@
 """Gathers a run's figures and pictures, and writes them into the page."""
 
-import base64
-import hashlib
-import json
 import os
 from collections.abc import Iterator
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -24,7 +20,8 @@ from wsod_ray.io.manifest import as_entries
 from wsod_ray.io.rows import Row
 from wsod_ray.io.run import REPORT, SHOWN_IMAGES, Run
 from wsod_ray.io.truth import Truth
-from wsod_ray.pictures import encoded, shrunk
+from wsod_ray.pages import page
+from wsod_ray.pictures import data_url, encoded, shrunk
 from wsod_ray.reporting.tally import Tally, brief, steps_of
 from wsod_ray.settings import Settings
 
@@ -83,7 +80,7 @@ def write_report(run: Run, root: Root, truth: Truth | None = None, out: str | No
         "accuracy": _accuracy(scorer) if truth else None,
     }
     url = out or run.path(REPORT)
-    storage.write(url, _page(data).encode())
+    storage.write(url, page(__package__, "report", data).encode())
     return storage.redact(url)
 
 
@@ -118,35 +115,15 @@ def _picture(run: Run, reader: Reader, entry: Entry, row: Row, threshold: float)
     data = next(
         (data for quality in (80, 55, 30) if len(data := encoded(picture, quality=quality)) <= MAX_PICTURE_BYTES), None
     )
-    described["picture"] = _data_url(data or encoded(picture.reduce(2), quality=50))
+    described["picture"] = data_url(data or encoded(picture.reduce(2), quality=50))
     if (activation := run.activation(row.image)) is not None:
         cam = Image.fromarray(activation)
         cam.thumbnail((CAM_SIDE, CAM_SIDE))
-        described["cam"] = _data_url(encoded(cam, quality=60))
+        described["cam"] = data_url(encoded(cam, quality=60))
     return described
-
-
-def _data_url(jpeg: bytes) -> str:
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
 
 
 def _accuracy(scorer: Scorer) -> dict[str, Any]:
     curve = np.stack(scorer.curve(), 1)
     kept = np.unique(np.linspace(0, len(curve) - 1, min(CURVE_POINTS, len(curve))).astype(int))
     return vars(scorer.result()) | {"curve": curve[kept].round(4).tolist()}
-
-
-def _page(data: dict[str, Any]) -> str:
-    own = files(__package__)
-    script = (own / "report.js").read_text("utf-8")
-    parts = {
-        "/*style*/": (files("wsod_ray") / "pages.css").read_text("utf-8"),
-        "/*hash*/": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "/*script*/": script,
-        # Last, so that no name is searched for a placeholder. Without a "<", no name can end the element.
-        "/*data*/": json.dumps(data, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c"),
-    }
-    page = (own / "report.html").read_text("utf-8")
-    for placeholder, text in parts.items():
-        page = page.replace(placeholder, text)
-    return page

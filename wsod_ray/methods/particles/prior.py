@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
+from scipy.fft import next_fast_len
 from torch import Tensor
 
-from wsod_ray.methods.particles.atlas import Atlas, sample
+from wsod_ray.methods.particles.atlas import Atlas
 from wsod_ray.methods.particles.network import DIAMETER
 
 BINNING = 2
@@ -18,10 +19,10 @@ REACH = 9  # of a template, in binned pixels
 SIZES = (0.5, 0.7, 1.0, 1.3)  # diameters; a protein's dense core is smaller than its box, and users misjudge sizes
 
 
-def _templates() -> Iterator[Tensor]:
+def _templates(sizes: tuple[float, ...]) -> Iterator[Tensor]:
     """Bright discs and rings, each (2 * REACH + 1) squared, with zero mean and unit norm."""
     axis = torch.arange(-REACH, REACH + 1.0) * BINNING
-    for size in SIZES:
+    for size in sizes:
         radius = torch.hypot(axis, axis[:, None]) / (size * DIAMETER / 2)
         support = radius <= 1.3
         disc, ring = torch.sigmoid((0.9 - radius) * 10), torch.exp(-0.5 * ((radius - 0.8) / 0.15) ** 2)
@@ -30,22 +31,38 @@ def _templates() -> Iterator[Tensor]:
             yield centred / centred.norm()
 
 
+def _responses(pixels: Tensor, sizes: tuple[float, ...]) -> Iterator[Tensor]:
+    """(H, W) -> each template's response, binned."""
+    binned = F.avg_pool2d(pixels[None, None], BINNING, ceil_mode=True)[0, 0]
+    size = [next_fast_len(side + 2 * REACH, real=True) for side in binned.shape]
+    spectrum = torch.fft.rfft2(binned, size)
+    for template in _templates(sizes):
+        response = torch.fft.irfft2(spectrum * torch.fft.rfft2(template.to(binned.device), size), size)
+        yield response[REACH : REACH + binned.shape[0], REACH : REACH + binned.shape[1]]
+
+
+def _unbinned(response: Tensor, like: Tensor) -> Tensor:
+    return F.interpolate(response[None, None], scale_factor=BINNING, mode="bilinear")[
+        0, 0, : like.shape[0], : like.shape[1]
+    ]
+
+
+def blobs(pixels: Tensor) -> Tensor:
+    """(H, W) -> the response to a disc of the particle's size: positive on bright ones, negative on dark."""
+    return _unbinned(next(_responses(pixels, (1.0,))), pixels)
+
+
 def roundness(atlas: Atlas) -> Tensor:
     """(H, W) response to the template, bright or dark, that best sets the present patches apart.
 
     Scaled so that the best response in a present patch is 1 on average.
     """
-    binned = F.avg_pool2d(atlas.pixels[None, None], BINNING, ceil_mode=True)[0, 0]
-    size = [side + 2 * REACH for side in binned.shape]
-    spectrum = torch.fft.rfft2(binned, size)
-    best, best_lead = binned, -torch.inf
-    for template in _templates():
-        response = torch.fft.irfft2(spectrum * torch.fft.rfft2(template.to(binned.device), size), size)
-        response = response[REACH:-REACH, REACH:-REACH]
+    best, best_lead = atlas.pixels, -torch.inf
+    for response in _responses(atlas.pixels, SIZES):
         for signed in (response, -response):
-            tops = sample(signed, ((atlas.best_spots(signed, BINNING) + 0.5) / BINNING)[:, None, None]).flatten()
+            columns, rows = (atlas.best_spots(signed, BINNING) / BINNING).long().unbind(1)
+            tops = signed[rows, columns]
             lead = float(tops[atlas.present].mean() - tops[~atlas.present].mean())
             if lead > best_lead:
                 best, best_lead = signed / tops[atlas.present].mean().clamp(min=1e-6), lead
-    enlarged = F.interpolate(best[None, None], scale_factor=BINNING, mode="bilinear")
-    return enlarged[0, 0, : atlas.pixels.shape[0], : atlas.pixels.shape[1]]
+    return _unbinned(best, atlas.pixels)

@@ -1,0 +1,1 @@
+"""`wsod annotate`: a local page on which a person gives the cheap labels."""

@@ -1,0 +1,47 @@
+"""Refits run in a process of their own, at the lowest priority, so that no key press waits for them."""
+
+import os
+from typing import TYPE_CHECKING
+
+import loky
+
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.records import Advice, Answers
+
+if TYPE_CHECKING:
+    from wsod_ray.methods.particles.advice import Advisor
+
+_advisors: list["Advisor"] = []  # in the learning process: the one advisor, which keeps the images between refits
+
+
+class Learner:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        # Unlike multiprocessing, loky does not run the user's script again in the new process.
+        self.executor = loky.ProcessPoolExecutor(1)
+
+    def advise(self, images: list[tuple[Entry, float]], answers: list[Answers]) -> Advice:
+        """`images`, each with its particles' size in pixels, may only grow from call to call."""
+        advice: Advice = self.executor.submit(_advise, self.reader, images, answers).result()
+        return advice
+
+    def close(self) -> None:
+        self.executor.shutdown(wait=False, kill_workers=True)
+
+
+def _advise(reader: Reader, images: list[tuple[Entry, float]], answers: list[Answers]) -> Advice:
+    if not _advisors:
+        if hasattr(os, "nice"):
+            os.nice(19)
+        import torch
+
+        from wsod_ray.methods.device import best_device
+        from wsod_ray.methods.particles.advice import Advisor
+        from wsod_ray.methods.training import Trainer
+
+        torch.set_num_threads(max(1, min(4, loky.cpu_count() - 1)))
+        _advisors.append(Advisor(Trainer(best_device()), reader.settings.seed))
+    (advisor,) = _advisors
+    for entry, diameter_px in images[len(advisor.fields) :]:
+        advisor.add(reader(entry), diameter_px)
+    return advisor.advise(answers)

@@ -1,0 +1,172 @@
+"""The local web server. It binds to loopback, needs a token, refuses other origins, and serves no file by name."""
+
+import json
+import os
+import secrets
+import sys
+import webbrowser
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, get_args
+from urllib.parse import parse_qs, urlsplit
+
+from wsod_ray import config as configuration
+from wsod_ray.annotation.presence import PresenceSession
+from wsod_ray.annotation.sessions import Session, WholeImageSession
+from wsod_ray.annotation.sheets import CocoSheet, TableSheet
+from wsod_ray.errors import InputError
+from wsod_ray.io.images import Reader
+from wsod_ray.io.listing import Paths, list_files
+from wsod_ray.io.manifest import Manifest, as_entries, find_entries, seeded_order
+from wsod_ray.io.names import Names
+from wsod_ray.io.tables import GEOMETRY
+from wsod_ray.pages import page
+from wsod_ray.settings import AnnotationMode, Settings
+
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")  # with any port, since a tunnel may use another
+MAX_REQUEST_BYTES = 8 << 20
+PATCH_DIAMETERS = 2.5
+EXTENSIONS = {"presence": "csv", "tags": "csv", "points": "json", "boxes": "json"}
+
+
+def annotate(
+    images: Paths | None = None,
+    *,
+    out: Any = None,
+    mode: AnnotationMode | None = None,
+    classes: str | list[str] | None = None,
+    patch: float | None = None,
+    port: int | None = None,
+    browser: bool | None = None,
+    config: Any = None,
+    **settings: Any,
+) -> None:
+    """Serve the annotation page for `images` until interrupted. Every answer is in the file `out` at once."""
+    given = configuration.with_config(
+        config, images=images, out=out, mode=mode, classes=classes, patch=patch, port=port, browser=browser, **settings
+    )
+    port, browser = given.pop("port", 0), given.pop("browser", True)
+    with Server(open_session(**given), port) as server, suppress(KeyboardInterrupt):
+        own = server.server_port
+        print(
+            f"Open {server.url}\nFrom another machine, first run there: ssh -L {own}:127.0.0.1:{own} THIS_HOST",
+            flush=True,
+        )
+        print(f"Every answer is saved to {server.session.sheet.shown} at once. Stop with Ctrl-C.", flush=True)
+        if browser and has_display():
+            webbrowser.open(server.url)
+        server.serve_forever()
+
+
+def has_display() -> bool:
+    """Over SSH, `webbrowser` would start a text browser in this very terminal."""
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def open_session(
+    mode: str = "presence", classes: str | list[str] = "", patch: float = PATCH_DIAMETERS, **given: Any
+) -> Session:
+    images, out = configuration.required(given, "images", "IMAGES"), str(configuration.required(given, "out"))
+    if mode not in get_args(AnnotationMode):
+        raise InputError(f"--mode {mode} is unknown; choose one of {', '.join(get_args(AnnotationMode))}")
+    if not out.lower().endswith(f".{EXTENSIONS[mode]}"):
+        raise InputError(
+            f"{mode} are saved as {EXTENSIONS[mode].upper()}; give an --out that ends in .{EXTENSIONS[mode]}"
+        )
+    settings = configuration.checked(Settings, configuration.split(given)[0])
+    if mode == "presence" and not settings.diameter:
+        raise InputError("patches are sized by the particle; add --diameter, such as 80nm or 64px")
+    if not 1 <= patch <= 20:
+        raise InputError(f"--patch {patch} must lie between 1 and 20 diameters")
+    root, files = list_files(images)
+    table = find_entries(root, files, settings.stack == "slices", Manifest.empty().table)
+    if not len(table):
+        raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
+    names, reader = Names(table["image"].to_pylist()), Reader(root, settings)
+    entries = as_entries(table.take(seeded_order(table["image"], settings.seed)))
+    if mode == "presence":
+        return PresenceSession(
+            TableSheet(out, names, ["image", *GEOMETRY, "present", "seconds"]), reader, entries, patch
+        )
+    listed = [name.strip() for name in (classes.split(";") if isinstance(classes, str) else classes) if name.strip()]
+    if mode == "tags":
+        return WholeImageSession(mode, TableSheet(out, names, ["image", "labels", "seconds"]), reader, entries, listed)
+    return WholeImageSession(mode, CocoSheet(out, names), reader, entries, listed or [settings.name])
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, session: Session, port: int = 0) -> None:
+        self.session, self.token = session, secrets.token_urlsafe(24)
+        try:
+            super().__init__(("127.0.0.1", port), Handler)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"--port {port} cannot be used: {error}; give another, or leave it out") from error
+        self.url = f"http://127.0.0.1:{self.server_port}/?token={self.token}"
+
+    def server_close(self) -> None:
+        self.session.close()
+        super().server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # or each small reply would wait 40 ms
+
+    def do_GET(self) -> None:
+        url = urlsplit(self.path)
+        if not self._allowed(parse_qs(url.query).get("token", [""])[0]):
+            return
+        if url.path != "/":
+            return self.send_error(HTTPStatus.NOT_FOUND)
+        self._reply(HTTPStatus.OK, page(__package__, "annotate").encode(), "text/html; charset=utf-8")
+
+    def do_POST(self) -> None:
+        if not self._allowed(self.headers.get("X-Token", "")):
+            return
+        session, result = self.server.session, None
+        try:
+            if not 0 <= (length := int(self.headers.get("Content-Length", 0))) <= MAX_REQUEST_BYTES:
+                return self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            body = json.loads(self.rfile.read(length) or b"{}")
+            match self.path:
+                case "/start":
+                    with session.asking:
+                        session.restart()
+                case "/ask":
+                    result = session.ask()
+                case "/answer":
+                    session.answer(body["number"], body["value"], float(body["seconds"]))
+                case "/undo":
+                    result = session.undo()
+                case _:
+                    return self.send_error(HTTPStatus.NOT_FOUND)
+        except InputError as error:
+            return self._reply(HTTPStatus.CONFLICT, json.dumps({"error": str(error)}).encode())
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return self.send_error(HTTPStatus.BAD_REQUEST)
+        self._reply(HTTPStatus.OK, json.dumps({"question": result, "state": session.state()}).encode())
+
+    def _allowed(self, token: str) -> bool:
+        """Another host name is another site's page, come here through its DNS; another origin is one that links here."""
+        host = self.headers.get("Host", "")
+        is_ours = host.rpartition(":")[0].strip("[]") in LOOPBACK_NAMES and self.headers.get("Origin") in (
+            None,
+            f"http://{host}",
+        )
+        if not (allowed := is_ours and secrets.compare_digest(token.encode(), self.server.token.encode())):
+            self.send_error(HTTPStatus.FORBIDDEN, explain="Open the whole address that wsod annotate printed")
+        return allowed
+
+    def _reply(self, status: HTTPStatus, body: bytes, kind: str = "application/json") -> None:
+        self.send_response(status)
+        headers = {"Content-Type": kind, "Content-Length": str(len(body)), "Cache-Control": "no-store"}
+        headers |= {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Referrer-Policy": "same-origin"}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        """A request's line would put the token in the terminal's log."""

@@ -1,0 +1,90 @@
+"""Which patches to ask a person about next, given the answers so far."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from wsod_ray.methods.particles.atlas import pack
+from wsod_ray.methods.particles.cam import dense_cam, peaks
+from wsod_ray.methods.particles.classifier import fit_classifier
+from wsod_ray.methods.particles.field import Field, flatten, resample
+from wsod_ray.methods.particles.network import DIAMETER, STRIDE, pretrained
+from wsod_ray.methods.particles.prior import blobs
+from wsod_ray.methods.training import Trainer
+from wsod_ray.records import Advice, Answers, Array, Image
+from wsod_ray.settings import Settings
+
+STEPS = 120
+MIN_OF_EACH = 3  # present and absent answers before a fit is worth making
+SUGGESTIONS = 60
+STEADY_OVERLAP, STEADY_FITS = 0.9, 3
+
+
+class Advisor:
+    def __init__(self, trainer: Trainer, seed: int) -> None:
+        self.trainer, self.seed = trainer, seed
+        self.fields: list[Field] = []
+        self.picks: Array | None = None
+        self.steady_fits = 0
+
+    def add(self, image: Image, diameter_px: float) -> None:
+        field = resample(image.pixels, diameter_px, DIAMETER, self.trainer.device)
+        self.fields.append(replace(field, pixels=flatten(field, DIAMETER)))
+
+    def advise(self, answers: Sequence[Answers]) -> Advice:
+        """`answers`: of each added image, so far."""
+        present = np.concatenate([own.present for own in answers])
+        if min(present.sum(), (~present).sum()) < MIN_OF_EACH:
+            # Nothing is known yet, not even whether particles are bright or dark.
+            maps = [blobs(field.pixels)[::STRIDE, ::STRIDE] for field in self.fields]
+            orders = [_open_spots(self._peaks([sign * each for each in maps], 0), answers) for sign in (1, -1)]
+            return Advice(_interleaved(*orders), False, False)
+        torch.manual_seed(self.seed)
+        network = pretrained(Settings.backbone).on(self.trainer.device)
+        atlas = pack((field, own) for field, own in zip(self.fields, answers, strict=True) if len(own.present))
+        fit_classifier(network, atlas, self.trainer, STEPS)
+        folded = network.folded(self.trainer.dtype)
+        found = self._peaks([dense_cam(folded, field.pixels[None], views=2)[0] for field in self.fields], -6)
+        self._compare(found[found[:, 3] > 0])
+        spots = _open_spots(found, answers)
+        # Doubtful spots teach the most. Likely ones catch debris that fools the fit, and keep the answers balanced.
+        doubtful = spots[np.argsort(np.abs(spots[:, 3]))]
+        likely = np.random.default_rng(len(present)).permutation(spots[spots[:, 3] > 0])
+        return Advice(_interleaved(doubtful[::2], likely, doubtful[1::2]), True, self.steady_fits >= STEADY_FITS)
+
+    def _peaks(self, maps: list[Tensor], floor: float) -> Array:
+        """(N, 4) image number, x, y in original pixels, and height; highest first."""
+        rows = []
+        for number, (field, own) in enumerate(zip(self.fields, maps, strict=True)):
+            _, positions, heights = (part.cpu().numpy() for part in peaks(own[None], floor))
+            rows.append(np.c_[np.full(len(heights), number), field.to_original(positions), heights])
+        found = np.vstack(rows)
+        return found[np.argsort(-found[:, 3])]
+
+    def _compare(self, picks: Array) -> None:
+        """Count the fits in a row whose picks are nearly those of the fit before."""
+        diameters = np.array([field.diameter_px for field in self.fields])[picks[:, 0].astype(int), None]
+        places = np.c_[10 * picks[:, :1], picks[:, 1:3] / diameters]
+        overlap = 0.0
+        if self.picks is not None and len(self.picks) and len(places):
+            overlap = 2 * (KDTree(self.picks).query(places)[0] < 0.3).sum() / (len(places) + len(self.picks))
+        self.picks, self.steady_fits = places, self.steady_fits + 1 if overlap >= STEADY_OVERLAP else 0
+
+
+def _open_spots(found: Array, answers: Sequence[Answers]) -> Array:
+    is_open = np.ones(len(found), bool)
+    for number, own in enumerate(answers):
+        here = found[:, 0] == number
+        places = found[here, None, 1:3]
+        is_open[here] = ~((places >= own.patches[:, :2]) & (places < own.patches[:, 2:])).all(2).any(1)
+    return found[is_open]
+
+
+def _interleaved(*orders: Array) -> list[tuple[int, float, float]]:
+    spots = chain.from_iterable(zip_longest(*(order[:SUGGESTIONS].tolist() for order in orders)))
+    return [(int(spot[0]), spot[1], spot[2]) for spot in spots if spot]
