@@ -1,5 +1,6 @@
 """What the benchmark scripts share."""
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -10,7 +11,12 @@ import time
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 
+from wsod_ray import config
+from wsod_ray.io import rows
+from wsod_ray.io.manifest import ENTRIES, Manifest, fingerprint
+from wsod_ray.io.run import Run
 from wsod_ray.pipeline.cluster import private_environment
 
 VIRUSES = {"adeno": 80, "noro": 30, "papilloma": 55, "rota": 80}  # diameters in pixels
@@ -65,3 +71,39 @@ def print_table(header, rows):
             flush=True,
         )
     print()
+
+
+def parse_arguments(about, *parts, data=True):
+    """The arguments, and those of the functions `parts` that they name; all by default."""
+    parser = argparse.ArgumentParser(description=about)
+    if data:
+        parser.add_argument("data", type=lambda text: Path(text).absolute())
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(part.__name__ for part in parts)}")
+    parser.add_argument("--keep", help="a folder in which to keep the runs, and from which to resume")
+    arguments = parser.parse_args()
+    by_name = {part.__name__: part for part in parts}
+    return arguments, [by_name[name] for name in arguments.parts] or parts
+
+
+def load(run, **changes):
+    """A run's labeller, in this process."""
+    from wsod_ray.methods.device import best_device
+    from wsod_ray.pipeline.loading import load_labeller
+
+    return load_labeller(Run(run).load_model(), config.for_model(Run(run).model_settings(), changes), best_device())
+
+
+def store_run(out, model, labelled, images=""):
+    """A run with the model of the run `model` and the rows `labelled`, which were made in this process."""
+    run, by_name = Run(out), {row.image: row for row in labelled}
+    run.update_record(**Run(model).record() | {"images": str(images)})
+    run.copy_model_from(Run(model))
+    entries = pa.Table.from_pylist(
+        [{"image": name, "file": name, "size": -1, "version": ""} for name in sorted(by_name)], ENTRIES
+    )
+    manifest, shards = Manifest.empty().planned(entries, None, 0, 512)
+    run.save_manifest(manifest)
+    for number in shards:
+        table = rows.to_table([by_name[name] for name in manifest.shard(number)["image"].to_pylist()])
+        run.commit_shard(number, table, fingerprint(manifest.shard(number)), run.threshold())
+    return out

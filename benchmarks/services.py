@@ -118,7 +118,8 @@ class RayCluster(contextlib.AbstractContextManager):
         ]
         if node_types:
             options.append(f"--autoscaling-config={self._autoscaling(node_types)}")
-        self.head = self._start(cpus, options)
+        options += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        self._start([RAY, "start", "--block", f"--num-cpus={cpus}", "--object-store-memory=300000000", *options])
 
     def _autoscaling(self, node_types):
         self.environment |= {
@@ -160,10 +161,8 @@ class RayCluster(contextlib.AbstractContextManager):
         path.write_text(json.dumps(config))
         return path
 
-    def _start(self, cpus, options, wrapper=()):
+    def _start(self, command):
         log = Path(self.folder.name, f"node-{len(self.nodes)}.log")
-        command = [*wrapper, RAY, "start", "--block", f"--num-cpus={cpus}", "--object-store-memory=300000000", *options]
-        command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
         with log.open("w") as output:
             environment = self.environment | {"PYTHONUNBUFFERED": "1"}
             self.nodes.append(subprocess.Popen(command, env=environment, cwd=REPOSITORY, stdout=output, stderr=output))
@@ -174,7 +173,7 @@ class RayCluster(contextlib.AbstractContextManager):
 
     def add_node(self, cpus=1, wrapper=()):
         """`wrapper`: a command to start the node under."""
-        return self._start(cpus, [f"--address={self.address}"], wrapper)
+        return self._start([*wrapper, sys.executable, "-m", "benchmarks.node", self.address, str(cpus)])
 
     def processes_named(self, title):
         found = []

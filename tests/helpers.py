@@ -6,18 +6,14 @@ from pathlib import Path
 
 import mrcfile
 import numpy as np
-import pyarrow as pa
 import torch
 
-from wsod_ray import config
+from benchmarks.common import store_run
 from wsod_ray.evaluation.scoring import Scorer
-from wsod_ray.io import rows
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.listing import Root
-from wsod_ray.io.manifest import ENTRIES, Manifest, fingerprint
 from wsod_ray.io.run import Run
 from wsod_ray.io.truth import TrueObjects
-from wsod_ray.methods.labeller import labeller_class
 from wsod_ray.records import Model, Objects
 from wsod_ray.settings import Settings
 
@@ -31,12 +27,6 @@ def wsod(*arguments, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result
-
-
-def labeller_of(run, **changes):
-    model = Run(run).load_model()
-    settings = config.for_model(model.settings, changes)
-    return labeller_class(settings)(model, settings, CPU)
 
 
 def read(path, **settings):
@@ -88,22 +78,16 @@ def distances(found, centres):
     return np.linalg.norm(found.centres[None] - np.array(centres)[:, None], axis=2).min(1)
 
 
-def made_run(folder, labelled, images="/images", classes=("particle",), threshold=0.5):
+def made_run(folder, labelled, images="/images", classes=(), threshold=0.5):
     """A run folder that holds these rows, written by the product's own writer."""
 
     run = Run(folder)
     settings = Settings(diameter="20px").as_dict()
     run.update_record(images=str(images), settings=settings, inputs={}, score_threshold=threshold)
-    run.save_model(Model({}, threshold, {"classes": list(classes), "diameter": {"px": 20, "nm": None}}, settings))
-    entries = [{"image": row.image, "file": row.image, "size": -1, "version": ""} for row in labelled]
-    manifest, shards = Manifest.empty().planned(pa.Table.from_pylist(entries, ENTRIES).sort_by("image"), None, 0, 512)
-    run.save_manifest(manifest)
-    by_name = {row.image: row for row in labelled}
-    for number in shards:
-        shard = manifest.shard(number)
-        table = rows.to_table([by_name[name] for name in shard["image"].to_pylist()])
-        run.commit_shard(number, table, fingerprint(shard), threshold)
-    return folder
+    run.save_model(
+        Model({}, threshold, {"classes": list(classes)} if classes else {"diameter": {"px": 20, "nm": None}}, settings)
+    )
+    return store_run(folder, folder, labelled, images)
 
 
 def write_json(path, content):

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.common import load
 from wsod_ray import InputError, config
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.listing import Root
@@ -22,12 +23,12 @@ from wsod_ray.pipeline.shards import ShardLabeller
 from wsod_ray.records import Answers, Image
 from wsod_ray.simulation import simulate
 
-from .helpers import CPU, DIAMETER, distances, labeller_of, scores_of
+from .helpers import CPU, DIAMETER, distances, scores_of
 
 
 @pytest.fixture(scope="module")
 def labeller(fitted):
-    return labeller_of(fitted)
+    return load(fitted)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_debris_alone_gives_next_to_no_picks(labeller):
 def test_no_drift_on_a_large_frame_whose_size_does_not_divide(fitted):
     centres = np.array([[150.5, 140.0], [5610.0, 151.5], [160.0, 3950.0], [5600.5, 3940.5]])
     frame = simulate(1, (4092, 5760), 213, centres=centres, debris=0, noise=0.3)
-    labeller = labeller_of(fitted, diameter="213px")
+    labeller = load(fitted, diameter="213px")
     (found,) = labeller([Image(frame.pixels)])
     assert distances(found.above(labeller.model.score_threshold), centres).max() < 0.05 * 213
 
@@ -68,7 +69,7 @@ def test_an_image_gets_the_same_picks_in_any_batch(labeller):
 
 
 def test_the_gaussian_stage_pulls_an_offset_start_onto_the_particle(fitted):
-    labeller = labeller_of(fitted, iterations=12)
+    labeller = load(fitted, iterations=12)
     micrograph = simulate(5, particles=12)
     field = labeller.prepare(Image(micrograph.pixels))
     offset = torch.tensor([2.5, -2.0])
@@ -171,7 +172,7 @@ def test_a_size_in_pixels_becomes_physical_and_mixed_magnifications_are_refused(
 
 
 def test_running_out_of_device_memory_shrinks_the_batch_and_then_the_tiles(fitted, fresh_set, monkeypatch):
-    labeller = labeller_of(fitted)
+    labeller = load(fitted)
     entries = [Entry(path.name, path.name) for path in sorted((fresh_set / "images").iterdir())]
     worker = ShardLabeller(labeller, Reader(Root(str(fresh_set / "images")), labeller.settings), batch_size=8)
     expected, label = list(worker.rows(entries)), labeller.label

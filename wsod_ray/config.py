@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from wsod_ray.errors import InputError
 from wsod_ray.settings import DETECTORS, PARTICLES, PRESETS, Resources, Settings, applies
-from wsod_ray.units import Diameter, pixel_size_nm
+from wsod_ray.units import AUTO, Diameter, pixel_size_nm
 
 Group = TypeVar("Group")
 
@@ -69,7 +69,7 @@ def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], Resources]:
         raise InputError(f"'{name}' is no setting; " + (f"did you mean '{close[0]}'?" if close else "see --help"))
     settings = checked(Settings, {name: given[name] for name in names[Settings] if name in given})
     pixel_size_nm(settings.pixel_size)
-    if settings.diameter:
+    if settings.diameter and settings.diameter != AUTO:
         Diameter.parse(settings.diameter)
     resources = checked(Resources, {name: given[name] for name in names[Resources] if name in given})
     return {name: getattr(settings, name) for name in names[Settings] if name in given}, resources

@@ -30,19 +30,21 @@ class Settings:
     preset: Literal["default", "paper"] = setting("default", "Our best, or the method as published.", fit=True)
     seed: int = setting(0, "Seeds the fit and the --limit sample.", ge=0, lt=2**31)
     backbone: str = setting("resnet18.a1_in1k", "A timm model name.", fit=True)
-    steps: int = setting(450, "Training steps; later stages scale with it.", fit=True, ge=1)
+    steps: int = setting(600, "Training steps; later stages scale with it.", fit=True, ge=1)
     precision: Literal["auto", "fp32"] = setting("auto", "auto takes bf16 where the hardware has it.")
     min_score: float = setting(0.02, "Objects below this score are not stored.", gt=0, lt=1)
     score_threshold: float | None = setting(None, "The score from which objects count; else fitted.", ge=0, le=1)
     pixel_size: str | None = setting(None, "Replaces the files' own, such as 0.83A or 1.2nm.")
     stack: Literal["slices", "sum"] | None = setting(None, "Label each frame of a stack, or their sum.")
 
-    diameter: str | None = setting(None, "The particle's size, such as 80nm, 250A or 64px.", PARTICLES + DETECTORS)
+    diameter: str | None = setting(
+        None, "The particle's size, such as 80nm, 250A or 64px; or auto.", PARTICLES + DETECTORS
+    )
     name: str = setting("particle", "The particle's class name.", PARTICLES + DETECTORS, min_length=1)
     min_distance: float = setting(
-        0.5, "The least distance between picks, in diameters.", PARTICLES + DETECTORS, gt=0, le=10
+        0.45, "The least distance between picks, in diameters.", PARTICLES + DETECTORS, gt=0, le=10
     )
-    self_training_rounds: int = setting(2, "Refits to the labeller's own picks.", GAUSSIAN, fit=True, ge=0)
+    self_training_rounds: int = setting(1, "Refits to the labeller's own picks.", GAUSSIAN, fit=True, ge=0)
     views: int = setting(1, "Flips and turns to average the CAM over.", GAUSSIAN + DENSE, ge=1, le=8)
     sigma_max: float = setting(1.0, "The Gaussian mask's first sigma, in radii.", GAUSSIAN, gt=0)
     sigma_min: float = setting(0.5, "The Gaussian mask's last sigma, in radii.", GAUSSIAN, gt=0)
@@ -119,9 +121,9 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "class_threshold": 0.5,
         "refine": "idnr",
     },
-    ("faster-rcnn", "default"): {"steps": 600},
-    ("mask-rcnn", "default"): {"steps": 600},
-    ("dense", "default"): {"steps": 800, "targets": "hard", "learning_rate": 3e-3},
+    ("faster-rcnn", "default"): {"steps": 500},
+    ("mask-rcnn", "default"): {"steps": 500},
+    ("dense", "default"): {"steps": 1200, "learning_rate": 3e-3},
 }
 
 

@@ -11,6 +11,7 @@ from wsod_ray.errors import ImageError, InputError
 NM_PER_UNIT = {"pm": 1e-3, "a": 0.1, "å": 0.1, "angstrom": 0.1, "nm": 1.0, "um": 1e3, "μm": 1e3, "micron": 1e3}
 NM_PER_UNIT |= {"mm": 1e6, "cm": 1e7, "m": 1e9}
 MIN_DIAMETER_PX = 4
+AUTO = "auto"  # as a diameter: the fit finds it
 
 
 def nm_per(unit: str) -> float | None:
@@ -49,6 +50,12 @@ class Diameter:
         if number < MIN_DIAMETER_PX:
             raise InputError(f"{option} {text} is too small; a particle must be at least {MIN_DIAMETER_PX}px wide")
         return cls(px=number)
+
+    def __str__(self) -> str:
+        return f"{self.nm:.3g}nm" if self.nm else f"{self.px:.0f}px"
+
+    def __mul__(self, factor: float) -> Self:
+        return type(self)(self.px and self.px * factor, self.nm and self.nm * factor)
 
     def in_pixels(self, pixel_size_nm: float | None) -> float:
         pixels = self.nm / pixel_size_nm if self.nm and pixel_size_nm else self.px

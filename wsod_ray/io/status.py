@@ -15,6 +15,7 @@ from wsod_ray.io.run import REPORT, Run, ShardState
 
 MAX_FAILURES_KEPT = 1000
 REASONS_SHOWN = 5
+SIZE_TOLERANCE = 1.2
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Status:
     """Counts of images, and of the objects at `score_threshold`.
 
     failures: the reason for each failed image, up to MAX_FAILURES_KEPT.
+    measured_diameter: of the average of the fit's picks. wrong_diameter: it is far from the boxes' `diameter`.
     stage, device and images_per_second: of the running job, or else of the last.
     """
 
@@ -38,11 +40,19 @@ class Status:
     images_per_second: float | None
     seconds_left: float | None
     report: str | None
+    diameter: str | None
+    measured_diameter: str | None
+    wrong_diameter: bool
 
     def __str__(self) -> str:
         lines = [f"{self.run}: {self.done:,} images done, {self.failed:,} failed, {self.pending:,} pending"]
         if self.done:
             lines.append(f"{self.objects:,} objects at a score of {self.score_threshold:g} or more")
+        if self.measured_diameter:
+            advice = f"; check it, or fit again with --diameter {self.measured_diameter}" if self.wrong_diameter else ""
+            lines.append(
+                f"the average pick measures {self.measured_diameter}, and the boxes are {self.diameter}{advice}"
+            )
         speed = f"{self.images_per_second:,.3g} images/s on {self.device}" if self.images_per_second else None
         left = None if self.seconds_left is None else f"{timedelta(seconds=round(self.seconds_left))} left"
         if self.running:
@@ -80,7 +90,14 @@ def status(run: str | os.PathLike[str]) -> Status:
             break
     running, progress = last_hold(folder)
     failed, rate = sum(state.failed for state in states.values()), progress.get("images_per_second")
+    facts = (folder.model_card() or {}).get("facts", {})
+    ratio, diameter = facts.get("measured_ratio"), folder.diameter()
+    # It was measured on the fit's images, and says nothing about another size given since.
+    measured = diameter * ratio if ratio and diameter and vars(diameter) == facts["diameter"] else None
     return Status(
+        diameter=diameter and str(diameter),
+        measured_diameter=measured and str(measured),
+        wrong_diameter=bool(measured and ratio and not 1 / SIZE_TOLERANCE < ratio < SIZE_TOLERANCE),
         run=str(folder),
         done=sum(state.images for state in states.values()) - failed,
         failed=failed,

@@ -18,7 +18,7 @@ from wsod_ray.io.walking import stat
 from wsod_ray.pipeline.job import PathLike, check_same, held, on_ray, output_run
 from wsod_ray.reporting.report import write_report
 from wsod_ray.settings import PHOTOS, Resources
-from wsod_ray.units import Diameter, diameter_for
+from wsod_ray.units import AUTO, Diameter, diameter_for
 
 TRIED_BEFORE_START = 8  # images
 MAX_SHARD_IMAGES = 512
@@ -120,7 +120,7 @@ def _try_some(reader: Reader, entries: list[Entry], card: dict[str, Any] | None)
         try:
             # Decoding could be what kills a process, and that must not be the driver. So only headers are read.
             pixel_size = reader.check_header(entry)
-            if "diameter" in card["facts"] if card else settings.diameter:
+            if "diameter" in card["facts"] if card else settings.diameter not in (None, AUTO):
                 size = (
                     diameter_for(card["facts"], card["settings"], settings.diameter)
                     if card

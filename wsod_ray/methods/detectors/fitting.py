@@ -1,23 +1,26 @@
 """Fitting a detector: scale and anchors from the data, then the shared training loop."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsod_ray.methods.detectors.samples import Reservoir, Sample
 from wsod_ray.methods.detectors.views import particle_view, photo_view
 from wsod_ray.methods.labeller import loaded, weights_of
-from wsod_ray.methods.particles.network import STRIDE, pretrained
-from wsod_ray.methods.particles.self_training import TARGET_SIGMA, WINDOW
+from wsod_ray.methods.particles.atlas import Atlas, grown, sample, shelve
+from wsod_ray.methods.particles.cam import dense_cam, peaks
+from wsod_ray.methods.particles.network import DIAMETER, ParticleNet, pretrained
+from wsod_ray.methods.particles.picks import FLOOR_LOGIT, SortedPicks
+from wsod_ray.methods.particles.self_training import BATCH, picks_loss
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
 RCNN_WINDOW = 4  # diameters
-INNER = slice(2, -2)  # of a window's cells; the outer ones see mostly padding
+DENSE_SAMPLES, DENSE_STEPS = 150, 200  # in one atlas, and on it
 
 
 def fit_detector(
@@ -28,50 +31,52 @@ def fit_detector(
     start: Mapping[str, Array] | None = None,
 ) -> Model:
     """`start`: the weights of an earlier round."""
-    network: nn.Module
     if settings.method == "dense":
-        network, batch_loss = pretrained(settings.backbone), _dense_loss
+        network: nn.Module = pretrained(settings.backbone)
     else:
         from wsod_ray.methods.detectors.rcnn import build_rcnn
 
-        network, batch_loss = build_rcnn(settings, facts, pretrained=not start), _rcnn_loss
+        network = build_rcnn(settings, facts, pretrained=not start)
     if start:
         loaded(network, start, "network")
     network.to(trainer.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     shared = trainer.shared(network)
-    batch = settings.train_batch or (48 if settings.method == "dense" else 8 if "diameter" in facts else 4)
-
-    def loss() -> Tensor:
-        return batch_loss(shared, reservoir.draw(batch), facts, trainer.device)
-
-    trainer.fit(settings.method, network, loss, settings.steps, settings.learning_rate, resumable=True)
-    threshold = (
-        min(0.5, facts["source_threshold"])
-        if settings.targets == "soft"
-        else 0.4
-        if settings.method == "dense"
-        else 0.5
-    )
+    if isinstance(network, ParticleNet):
+        losses = _dense_losses(network, shared, reservoir, trainer, settings.train_batch or BATCH)
+    else:
+        batch = settings.train_batch or (8 if "diameter" in facts else 4)
+        losses = (_rcnn_loss(shared, reservoir.draw(batch), facts, trainer.device) for _ in itertools.count())
+    trainer.fit(settings.method, network, losses.__next__, settings.steps, settings.learning_rate, resumable=True)
+    threshold = min(0.5, facts["source_threshold"]) if settings.targets == "soft" else 0.5
     return Model(weights_of(network=network), threshold, dict(facts), settings.as_dict())
 
 
-def _dense_loss(
-    network: Callable[[Tensor], Tensor], samples: list[Sample], facts: Mapping[str, Any], device: torch.device
-) -> Tensor:
-    """A small Gaussian on each centre, as in the default labeller's self-training."""
-    axis = (torch.arange(0, WINDOW, STRIDE) + 0.5)[INNER]
-    pixels, targets, weights = [], [], []
-    with torch.autocast(device.type, enabled=False):
-        for sample in samples:
-            view, known = particle_view(sample, WINDOW)
-            x, y = ((view.boxes[:, :2] + view.boxes[:, 2:]) / 2)[:, :, None, None].unbind(1)
-            bumps = torch.exp(-((axis - x).square() + (axis[:, None] - y).square()) / (2 * TARGET_SIGMA**2))
-            target = F.pad(bumps * view.scores[:, None, None], (0, 0, 0, 0, 0, 1)).amax(0)
-            pixels.append(view.pixels)
-            targets.append(target)
-            weights.append((known[::STRIDE, ::STRIDE][INNER, INNER] | (target > 0.05)) * (1 + 2 * target))
-    inputs, target, weight = (torch.stack(parts).to(device) for parts in (pixels, targets, weights))
-    return 5 * F.binary_cross_entropy_with_logits(network(inputs)[:, INNER, INNER], target, weight)
+def _dense_losses(
+    network: ParticleNet, shared: nn.Module, reservoir: Reservoir, trainer: Trainer, batch: int
+) -> Iterator[Tensor]:
+    """As in the default labeller's self-training. Now and then: other samples, and the network's worst mistakes."""
+    while True:
+        with torch.autocast(trainer.device.type, enabled=False):
+            samples = reservoir.take(DENSE_SAMPLES)
+            sizes = (torch.tensor([[0.0, 0, *each.pixels.shape[:0:-1]]]) for each in samples)
+            pieces = [
+                Atlas(each.pixels[0].float().to(trainer.device), size, torch.tensor([False]))
+                for each, size in zip(samples, sizes, strict=True)
+            ]
+            atlas, corners = shelve(pieces)
+            placed = list(zip(samples, corners.repeat(1, 2), [piece.patches for piece in pieces], strict=True))
+            boxes = torch.cat([each.boxes + at for each, at, _ in placed])
+            ignored = torch.cat(
+                [each.ignored.clamp(min=0).minimum(size[:, 2:].repeat(1, 2)) + at for each, at, size in placed]
+            )
+            centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).to(trainer.device)
+            _, spots, logits = peaks(dense_cam(network.folded(trainer.dtype), atlas.pixels[None]), FLOOR_LOGIT)
+            spots = spots[logits.argsort(descending=True)]
+            taken = atlas.area_of(torch.cat([grown(boxes, -DIAMETER / 5), ignored])).float()
+            false = spots[sample(taken, spots[None, None]).flatten() < 0.5]
+            heights = torch.cat([each.scores for each in samples]).to(trainer.device)
+            loss = picks_loss(shared, atlas, SortedPicks(centres, heights, centres[:0], false), ignored, batch)
+        yield from (loss() for _ in range(DENSE_STEPS))
 
 
 def _rcnn_loss(
@@ -79,11 +84,11 @@ def _rcnn_loss(
 ) -> Tensor:
     images, targets = [], []
     with torch.autocast(device.type, enabled=False):  # the network chooses its own precision, part by part
-        for sample in samples:
+        for each in samples:
             view, known = (
-                particle_view(sample, RCNN_WINDOW * facts["working_diameter"])
+                particle_view(each, RCNN_WINDOW * facts["working_diameter"])
                 if "diameter" in facts
-                else photo_view(sample)
+                else photo_view(each)
             )
             size = view.boxes.new_tensor(known.shape[::-1])
             centres, sides = (view.boxes[:, :2] + view.boxes[:, 2:]) / 2, view.boxes[:, 2:] - view.boxes[:, :2]

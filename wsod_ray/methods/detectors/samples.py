@@ -116,9 +116,15 @@ class Reservoir:
         later = (sample for epoch in chain([first], epochs) for sample in epoch)
         self.stream = later if len(self.samples) == capacity else None
 
+    def take(self, count: int, renewed: int | None = None) -> list[Sample]:
+        """Up to `count` different samples. If more are waiting, `renewed` of them, or else all, make room."""
+        chosen = torch.randperm(len(self.samples))[:count].tolist()
+        taken = [self.samples[index] for index in chosen]
+        if self.stream:
+            for index in chosen[:renewed]:
+                self.samples[index] = next(self.stream)
+        return taken
+
     def draw(self, count: int) -> list[Sample]:
-        chosen = torch.randint(len(self.samples), (count,)).tolist()
-        drawn = [self.samples[index] for index in chosen]
-        for index in chosen[: max(1, count // 4)] if self.stream else ():
-            self.samples[index] = next(self.stream)  # type: ignore[arg-type]
-        return drawn
+        """Exactly `count`. Each is seen about four times while it stays, so that reading keeps up with training."""
+        return (self.take(count, renewed=max(1, count // 4)) * count)[:count]

@@ -70,7 +70,7 @@ def pack(answered: Iterable[tuple[Field, Answers]], max_pixels: int = MAX_PIXELS
     if len(kinds) < 2:
         missing = "absent" if True in kinds else "present"
         raise InputError(f"no '{missing}' row lies on a readable image; check the rows' x and y, or answer more")
-    return _shelve(pieces)
+    return shelve(pieces)[0]
 
 
 def _answered_pieces(field: Field, answers: Answers) -> Iterator[Atlas]:
@@ -93,9 +93,10 @@ def _answered_pieces(field: Field, answers: Answers) -> Iterator[Atlas]:
         yield Atlas(field.pixels[rows, columns].clone(), shifted, torch.from_numpy(present[own]))
 
 
-def _shelve(pieces: list[Atlas]) -> Atlas:
-    """Lay pieces out in rows, tallest first."""
-    pieces = sorted(pieces, key=lambda piece: -piece.pixels.shape[0])
+def shelve(pieces: list[Atlas]) -> tuple[Atlas, Tensor]:
+    """Lay pieces out in rows, tallest first. Also returns each one's corner (N, 2) as x, y, in the order given."""
+    order = np.argsort([-piece.pixels.shape[0] for piece in pieces], kind="stable")
+    pieces = [pieces[index] for index in order]
     widest = max(piece.pixels.shape[1] for piece in pieces)
     width = max(widest, math.isqrt(sum(piece.pixels.numel() for piece in pieces))) + 2 * GUTTER
     corners, x, y, bottom = [], GUTTER, GUTTER, 0
@@ -108,7 +109,8 @@ def _shelve(pieces: list[Atlas]) -> Atlas:
     for piece, (x, y) in zip(pieces, corners, strict=True):
         pixels[y : y + piece.pixels.shape[0], x : x + piece.pixels.shape[1]] = piece.pixels
     patches = torch.cat([piece.patches + torch.tensor(at * 2) for piece, at in zip(pieces, corners, strict=True)])
-    return Atlas(pixels, patches.to(pixels.device), torch.cat([piece.present for piece in pieces]).to(pixels.device))
+    present = torch.cat([piece.present for piece in pieces])
+    return Atlas(pixels, patches.to(pixels.device), present.to(pixels.device)), torch.tensor(corners)[order.argsort()]
 
 
 def sample(plane: Tensor, points: Tensor) -> Tensor:

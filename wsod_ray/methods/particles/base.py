@@ -17,13 +17,14 @@ from wsod_ray.methods.particles.atlas import Atlas, pack
 from wsod_ray.methods.particles.field import Field, flatten, resample
 from wsod_ray.methods.particles.network import DIAMETER
 from wsod_ray.methods.particles.outlines import DETAIL, with_outlines
+from wsod_ray.methods.particles.size import find_diameter, measured_ratio
 from wsod_ray.methods.particles.suppression import suppress
 from wsod_ray.methods.sam import Segmenter, load_segmenter
 from wsod_ray.methods.thresholds import choose_threshold, lenient, top_scores
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Answers, Array, Image, Model, Objects, boxes_around
 from wsod_ray.settings import Settings
-from wsod_ray.units import Diameter, diameter_for
+from wsod_ray.units import AUTO, Diameter, diameter_for
 
 SAME_MAGNIFICATION = 1.05  # the largest ratio of pixel sizes for which one size in pixels can be right
 
@@ -64,23 +65,31 @@ class ParticleLabeller(Labeller[Field]):
     def pick(self, batch: Sequence[Field]) -> list[Picks]:
         """Candidates on each normalised field, before suppression."""
 
-    def threshold(self, atlas: Atlas) -> float:
+    def calibrate(self, atlas: Atlas) -> tuple[float, float | None]:
+        """The score threshold, and the picks' measured width as a multiple of the given one."""
         (picks,) = self.pick([Field(atlas.pixels, (1, 1), self.working_diameter)])
         present = atlas.present.cpu().numpy()
         patches = lenient(atlas.patches.cpu().numpy(), present, self.working_diameter)
-        return choose_threshold(top_scores(patches, picks.positions.numpy(), picks.scores.numpy()), present)
+        threshold = choose_threshold(top_scores(patches, picks.positions.numpy(), picks.scores.numpy()), present)
+        counted = picks.positions[picks.scores >= threshold].to(self.device)
+        return threshold, round(measured_ratio(atlas.pixels, counted, self.working_diameter), 3) if len(
+            counted
+        ) else None
 
     @classmethod
     def fit(cls, examples: Examples, settings: Settings, trainer: Trainer) -> Model:
         atlas, facts = cls.survey(examples, settings, trainer)
         weights = cls.learn(atlas, facts["working_diameter"], settings, trainer)
-        model = Model(weights, 0.5, facts, settings.as_dict())
-        return replace(model, score_threshold=cls(model, settings, trainer.device).threshold(atlas))
+        threshold, ratio = cls(Model(weights, 0.5, facts, settings.as_dict()), settings, trainer.device).calibrate(
+            atlas
+        )
+        return Model(weights, threshold, facts | {"measured_ratio": ratio}, settings.as_dict())
 
     @classmethod
     def survey(cls, examples: Examples, settings: Settings, trainer: Trainer) -> tuple[Atlas, dict[str, Any]]:
         """The answered areas at the working scale, and what the files say about the particle's size."""
-        diameter = Diameter.parse(settings.diameter or "")
+        automatic = settings.diameter == AUTO
+        diameter = find_diameter(examples(), trainer.device) if automatic else Diameter.parse(settings.diameter or "")
         pixel_sizes: list[float] = []
         facts: dict[str, Any] = {}
 
@@ -95,7 +104,7 @@ class ParticleLabeller(Labeller[Field]):
                     yield field, image.answers
 
         atlas = pack(answered())
-        if diameter.px and pixel_sizes:
+        if not diameter.nm and diameter.px and pixel_sizes:
             if max(pixel_sizes) > SAME_MAGNIFICATION * min(pixel_sizes):
                 raise InputError(
                     f"pixel sizes run from {min(pixel_sizes):g} to {max(pixel_sizes):g} nm, so no one size in px "

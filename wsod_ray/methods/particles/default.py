@@ -1,5 +1,6 @@
 """The default particle labeller: the peaks of a dense CAM, all refined together under Gaussian masks."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle
 
@@ -17,12 +18,13 @@ from wsod_ray.methods.particles.field import Field
 from wsod_ray.methods.particles.gaussian import Walk, anneal, masked, optimise
 from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet, pretrained
 from wsod_ray.methods.particles.picks import SortedPicks, sort_picks
-from wsod_ray.methods.particles.self_training import fit_judge, fit_to_picks
+from wsod_ray.methods.particles.self_training import RATE, fit_judge, picks_loss
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
 CROPS_AT_ONCE = {"cpu": 32, "cuda": 2048}
+LATER_SHARE = 2 / 3  # of the classifier's steps, for each later stage
 RADIUS = DIAMETER / 2
 SCORING_SIGMA = 0.7 * RADIUS
 MAX_STEP = 0.15 * RADIUS
@@ -51,11 +53,13 @@ class DefaultLabeller(DenseLabeller):
 
         fit_classifier(network, atlas, trainer, settings.steps)
         # One view's peaks sit off centre, by an offset that the mean over all eight cancels.
-        picks = own_picks(views=8)
+        picks, later_steps = own_picks(views=8), math.ceil(LATER_SHARE * settings.steps)
         for round_ in range(settings.self_training_rounds):
             picks = own_picks(views=4) if round_ else picks
-            fit_to_picks(network, atlas, picks, trainer, f"self-training, round {round_ + 1}", settings.steps // 2 + 1)
-        return weights_of(network=network, judge=fit_judge(network, atlas, picks, trainer, settings.steps))
+            trainer.fit(
+                f"self-training, round {round_ + 1}", network, picks_loss(network, atlas, picks), later_steps, RATE
+            )
+        return weights_of(network=network, judge=fit_judge(network, atlas, picks, trainer, later_steps))
 
     def pick(self, batch: Sequence[Field]) -> list[Picks]:
         starts = super().pick(batch)

@@ -49,9 +49,9 @@ class PatchLabeller(ParticleLabeller):
         fit_patch_classifier(classifier, atlas, trainer, settings.steps)
         return weights_of(classifier=classifier)
 
-    def threshold(self, atlas: Atlas) -> float:
-        """Scores are the classifier's, which was fitted on balanced batches."""
-        return 0.5
+    def calibrate(self, atlas: Atlas) -> tuple[float, float | None]:
+        """Scores are the classifier's, which was fitted on balanced batches. Labelling the atlas would take hours."""
+        return 0.5, None
 
     def logits(self, patches: Tensor) -> Tensor:
         """(N, 1, 224, 224) -> (N,)."""

@@ -13,14 +13,16 @@ from wsod_ray.methods.thresholds import MARGIN, best_in_each
 
 SURE_LOGIT = -0.25
 DOUBT_LOGITS = 2.5  # below sure, a pick is left out of training for this far, and only then taken as false
+SOFT, SHIFT, TEMP, BESTMIN = 2, 0.0, 1.0, 0.5
 FLOOR_LOGIT = -8.0
 
 
 @dataclass(frozen=True)
 class SortedPicks:
-    """Positions (N, 2) as x, y in atlas pixels, best first."""
+    """Positions (N, 2) as x, y in atlas pixels, best first. heights: (N,) the target at each sure pick, in 0..1."""
 
     sure: Tensor
+    heights: Tensor
     doubtful: Tensor
     false: Tensor
 
@@ -44,7 +46,7 @@ def sort_picks(folded: ParticleNet, atlas: Atlas, views: int) -> SortedPicks:
     )
     best = best[best >= 0]
     if not len(best):
-        return SortedPicks(positions[:0], positions[:0], positions)
+        return SortedPicks(positions[:0], logits[:0], positions[:0], positions)
     weak, typical = logits[best].quantile(logits.new_tensor([0.1, 0.5]))
     high = typical.clamp(max=SURE_LOGIT)
     low = high - DOUBT_LOGITS
@@ -52,4 +54,14 @@ def sort_picks(folded: ParticleNet, atlas: Atlas, views: int) -> SortedPicks:
     sure[best[logits[best] > low]] = True
     # A pick that outscores most true ones, against its label, is more likely a particle that somebody missed.
     doubtful = ~sure & (logits > torch.where(in_present, low, torch.where(unanswered, weak.clamp(min=low), typical)))
-    return SortedPicks(positions[sure], positions[doubtful], positions[~sure & ~doubtful])
+    heights = torch.ones_like(logits)
+    if SOFT:
+        heights = (logits - high + SHIFT).div(TEMP).sigmoid()
+        heights[best] = heights[best].clamp(min=BESTMIN)
+        sure = (
+            sure | (doubtful & ~(in_absent & ~in_present))
+            if SOFT == 1
+            else sure | (unanswered & (logits > low)) | (doubtful & in_present)
+        )
+        doubtful &= ~sure
+    return SortedPicks(positions[sure], heights[sure], positions[doubtful], positions[~sure & ~doubtful])

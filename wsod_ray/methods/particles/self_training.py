@@ -1,5 +1,7 @@
 """The later stages of the default fit, which learn from the picks of the first."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,42 +24,52 @@ JUDGE_BATCH = (64, 32)  # crops of sure picks and of false ones
 JUDGE_SIGMA = 4.0  # pixels of offset over which the judge's target falls
 
 
-def fit_to_picks(
-    network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: Trainer, stage: str, steps: int
-) -> None:
-    """Fit the dense map to a small Gaussian on each sure pick."""
-    distance = _distance_to_nearest(picks.sure, atlas.pixels)
-    target = torch.exp(-distance.square() / (2 * TARGET_SIGMA**2))
-    weight = torch.where(
-        atlas.area_of(grown(atlas.patches[atlas.present], MARGIN * DIAMETER)), PRESENT_BACKGROUND_WEIGHT, 1.0
-    )
-    weight[distance < OWN_AREA] = 1
-    weight[(_distance_to_nearest(picks.doubtful, atlas.pixels) < DIAMETER / 2) & (distance > 2 * STRIDE)] = 0
-    weight *= 1 + 2 * target
-    hard = picks.hard_negatives(1)
+def picks_loss(
+    network: Callable[[Tensor], Tensor],
+    atlas: Atlas,
+    picks: SortedPicks,
+    ignored: Tensor | None = None,
+    batch: int = BATCH,
+) -> Callable[[], Tensor]:
+    """The loss that fits a dense map to a small Gaussian on each sure pick. ignored: (K, 4) areas with no label."""
+    target = _bumps(picks.sure, picks.heights, atlas.pixels)
+    own = _bumps(picks.sure, torch.ones_like(picks.heights), atlas.pixels)
+    in_present = atlas.area_of(grown(atlas.patches[atlas.present], MARGIN * DIAMETER))
+    weight = torch.where(in_present & (own == 0), PRESENT_BACKGROUND_WEIGHT, 1.0)
+    unknown = _bumps(picks.doubtful, torch.ones_like(picks.doubtful[:, 0]), atlas.pixels) > 0.004
+    weight[(unknown if ignored is None else unknown | atlas.area_of(ignored)) & (own < 0.03)] = 0
+    weight *= 1 + 2 * own
 
     def loss() -> Tensor:
-        patches = choose(atlas.patches, BATCH // 4)
-        anywhere = torch.lerp(patches[:, :2], patches[:, 2:], uniform(0, 1, BATCH // 4, 2, like=patches))
-        centres = torch.cat([choose(picks.sure, BATCH // 2), choose(hard, BATCH // 4), anywhere])
-        windows, points = random_windows(atlas.pixels, centres + uniform(-8, 8, BATCH, 2, like=centres), WINDOW)
+        patches = choose(atlas.patches, batch)
+        centres = torch.lerp(patches[:, :2], patches[:, 2:], uniform(0, 1, batch, 2, like=patches))
+        # Half the windows are on picks and a quarter on the worst false ones. The rest stay anywhere.
+        for aims, start, count in ((picks.sure, 0, batch // 2), (picks.hard_negatives(1), batch // 2, batch // 4)):
+            if len(aims):
+                centres[start : start + count] = choose(aims, count) + uniform(-8, 8, count, 2, like=centres)
+        windows, points = random_windows(atlas.pixels, centres, WINDOW)
         inner = slice(2, -2)  # the outer cells see mostly padding
         cells = points[:, ::STRIDE, ::STRIDE][:, inner, inner]
         logits = network(windows)[:, inner, inner]
         return 5 * F.binary_cross_entropy_with_logits(logits, sample(target, cells), sample(weight, cells))
 
-    trainer.fit(stage, network, loss, steps, RATE)
+    return loss
 
 
-def _distance_to_nearest(positions: Tensor, like: Tensor) -> Tensor:
-    """(H, W) pixels to the nearest of positions (N, 2); large beyond OWN_AREA."""
+def _bumps(positions: Tensor, heights: Tensor, like: Tensor) -> Tensor:
+    """(H, W) with a Gaussian of each of heights (N,) on positions (N, 2), and exactly zero beyond OWN_AREA."""
     height, width = like.shape
     axis = torch.arange(-OWN_AREA, OWN_AREA + 1, device=like.device)
     x, y = positions[:, :, None, None].unbind(1)
     columns, rows = (x.long() + axis).clamp(0, width - 1), (y.long() + axis[:, None]).clamp(0, height - 1)
-    distances = torch.hypot(columns + 0.5 - x, rows + 0.5 - y).flatten()
-    far = like.new_full((height * width,), 100.0)
-    return far.scatter_reduce_(0, (rows * width + columns).flatten(), distances, "amin").view(height, width)
+    squares = (columns + 0.5 - x).square() + (rows + 0.5 - y).square()
+    values = heights[:, None, None] * torch.exp(-squares / (2 * TARGET_SIGMA**2)) * (squares < OWN_AREA**2)
+    return (
+        torch.zeros_like(like)
+        .flatten()
+        .scatter_reduce_(0, (rows * width + columns).flatten(), values.flatten(), "amax")
+        .view_as(like)
+    )
 
 
 def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: Trainer, steps: int) -> ParticleNet:
@@ -70,14 +82,15 @@ def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: T
     hard = picks.hard_negatives(3)
 
     def loss() -> Tensor:
-        chosen = torch.cat([choose(picks.sure, JUDGE_BATCH[0]), choose(hard, JUDGE_BATCH[1])])
+        sure = torch.randint(len(picks.sure), JUDGE_BATCH[:1], device=hard.device)
+        chosen = torch.cat([picks.sure[sure], choose(hard, JUDGE_BATCH[1])])
         crops, points = random_windows(atlas.pixels, chosen + 1.5 * torch.randn_like(chosen), CROP)
         masks = CROP / 2 + 2.5 * torch.randn_like(chosen)
         sigmas = DIAMETER / 2 * uniform(-0.8, 0.2, len(chosen), 1, 1, 1, like=chosen).exp()
         corner, right, down = points[:, 0, 0], points[:, 0, 1], points[:, 1, 0]
         in_atlas = corner + (masks[:, :1] - 0.5) * (right - corner) + (masks[:, 1:] - 0.5) * (down - corner)
         target = torch.exp(-(in_atlas - chosen).square().sum(1) / (2 * JUDGE_SIGMA**2))
-        target[JUDGE_BATCH[0] :] = 0
+        target *= F.pad(picks.heights[sure], (0, JUDGE_BATCH[1]))
         return F.binary_cross_entropy_with_logits(judge(masked(crops, masks, sigmas)).flatten(), target)
 
     trainer.fit("mask judge", judge, loss, steps, RATE)

@@ -112,7 +112,7 @@ class CamSamLabeller(Labeller[Photo]):
             self.noise.components[:, : components.shape[1]] = components
             for each in tagged:
                 features, classes = each.values.to(self.device).float(), [self.classes.index(tag) for tag in each.tags]
-                for index, cam in zip(classes, self._grid_cams(features, classes), strict=True):
+                for index, cam in zip(classes, self.grid_cams(features, classes), strict=True):
                     boxes, clean = anchor_boxes(cam, self.settings.cam_threshold)
                     if len(boxes):
                         described = self.noise.box_features(self.heads.standardised(features), cam, boxes)
@@ -122,7 +122,7 @@ class CamSamLabeller(Labeller[Photo]):
         boxes, numbers, clean = (torch.cat(column) for column in zip(*anchors, strict=True))
         fit_noise_model(self.noise, boxes, numbers, clean, trainer, self.settings.steps)
 
-    def _grid_cams(self, features: Tensor, classes: list[int]) -> Tensor:
+    def grid_cams(self, features: Tensor, classes: list[int]) -> Tensor:
         return F.interpolate(self.cams(features, classes)[None], (GRID, GRID), mode="bilinear")[0]
 
     def prepare(self, image: Image) -> Photo:
@@ -161,7 +161,7 @@ class CamSamLabeller(Labeller[Photo]):
         }
 
     def _objects(self, photo: Photo, embedding: Embedding, features: Tensor, presence: dict[int, float]) -> Objects:
-        cams, standardised = self._grid_cams(features, list(presence)), self.heads.standardised(features)
+        cams, standardised = self.grid_cams(features, list(presence)), self.heads.standardised(features)
         size, rows = (photo.width, photo.height), []
         for (number, chance), cam in zip(presence.items(), cams, strict=True):
             found = self.segment(photo, embedding, standardised, cam)
@@ -173,7 +173,7 @@ class CamSamLabeller(Labeller[Photo]):
             ]
             if traced:
                 boxes = features.new_tensor([box for _, _, box in traced]) / features.new_tensor(size * 2)
-                clean = self._clean(features, cam, boxes, number).tolist()
+                clean = self.clean(features, cam, boxes, number, self.settings.refine).tolist()
                 rows += [(*each, own, self.classes[number]) for each, own in zip(traced, clean, strict=True)]
         activation = (cams * cams.new_tensor(list(presence.values()))[:, None, None]).amax(0).cpu().numpy()
         if not rows:
@@ -196,9 +196,9 @@ class CamSamLabeller(Labeller[Photo]):
             np.argsort(-scores, kind="stable")
         ]
 
-    def _clean(self, features: Tensor, cam: Tensor, boxes: Tensor, number: int) -> Tensor:
+    def clean(self, features: Tensor, cam: Tensor, boxes: Tensor, number: int, refine: str) -> Tensor:
         """(N,) the probability that each of boxes (N, 4), in fractions of the image, is right."""
-        if self.settings.refine == "confidence":
+        if refine == "confidence":
             return self.heads.dense(pooled(features, boxes))[:, number].sigmoid()
         described = self.noise.box_features(self.heads.standardised(features), cam, boxes)
         return self.noise(described, torch.full((len(boxes),), number, device=self.device))  # type: ignore[no-any-return]

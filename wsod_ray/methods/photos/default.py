@@ -19,13 +19,14 @@ BACKGROUND_LOGIT = -3.0
 AFFINITY_TEMPERATURE = 0.1
 FIRST_PROMPTS = 4
 MIN_PROMPT_SPACING = 2.5  # cells
+SPILL = 2  # cells
 SETTLED = 0.6  # a mask with this score needs no further prompt inside it
 NESTED, NESTED_PENALTY = 0.7, 0.58
 MAX_PER_CLASS = 12
 
 
 class DefaultLabeller(CamSamLabeller):
-    fit_side, label_side, default_threshold = 280, 448, 0.45
+    fit_side, label_side, default_threshold = 280, 448, 0.3
 
     @staticmethod
     def new_heads(width: int, classes: int, settings: Settings) -> Heads:
@@ -59,7 +60,9 @@ class DefaultLabeller(CamSamLabeller):
             scores = torch.cat([scores, mask_scores(new_masks, quality, cam, regions, features)])
             chosen, final = select(masks, scores, self.settings.max_overlap)
             settled = [index for index, score in zip(chosen, final, strict=True) if score >= SETTLED]
-            free &= (masks[settled].sum(0) < 0.5).cpu().numpy()
+            # A CAM is blurred, and spills over the edge of the mask that explains it.
+            covered = F.max_pool2d(masks[settled].sum(0, keepdim=True), 2 * SPILL + 1, 1, SPILL)[0]
+            free &= (covered < 0.5).cpu().numpy()
         return Found(logits[chosen], cam.new_tensor(final))
 
 
