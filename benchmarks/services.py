@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import psutil
 
 REPOSITORY = Path(__file__).parent.parent
 RAY = str(Path(sys.executable).with_name("ray"))
-FAKE_HEAD_ID = "f" * 51 + "0" * 5
+FAKE_HEAD_ID, HEAD_TYPE = "f" * 51 + "0" * 5, "ray.head.default"  # as the simulated provider expects
 
 
 def free_port():
@@ -138,10 +139,10 @@ class RayCluster(contextlib.AbstractContextManager):
             "max_workers": sum(each["max_workers"] for each in node_types.values()),
             "idle_timeout_minutes": 0.1,
             "provider": provider | dict.fromkeys(flags, True) | {"head_node_id": FAKE_HEAD_ID},
-            "head_node_type": "head",
+            "head_node_type": HEAD_TYPE,
             "available_node_types": {
                 name: {"node_config": {}, "min_workers": 0, **each}
-                for name, each in ({"head": {"resources": {"CPU": 0}, "max_workers": 0}} | node_types).items()
+                for name, each in ({HEAD_TYPE: {"resources": {"CPU": 0}, "max_workers": 0}} | node_types).items()
             },
             "auth": {},
             "file_mounts": {},
@@ -195,3 +196,29 @@ class RayCluster(contextlib.AbstractContextManager):
         for node in reversed(self.nodes):
             kill_family(node)
         self.folder.cleanup()
+
+
+@contextlib.contextmanager
+def chromium():
+    """The system's Chromium under Playwright, contacting nothing by itself; None if there is none."""
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        yield None
+        return
+    quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    quiet.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=quiet) as browser:
+        yield browser
+
+
+@contextlib.contextmanager
+def annotation_server(**arguments):
+    from wsod_ray.annotation.server import Server, open_session
+
+    with Server(open_session(**arguments)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

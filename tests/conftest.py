@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import wsod_ray
 from wsod_ray.pipeline.cluster import private_environment
 
 # Before anything imports Ray: every cluster and S3 client of the tests stays on loopback and probes nothing.
@@ -16,11 +17,39 @@ for _name in [name for name in os.environ if name.startswith("AWS_") and "METADA
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-from benchmarks.services import Minio, RayCluster, minio_binary  # noqa: E402
+from benchmarks.services import Minio, RayCluster, chromium, minio_binary  # noqa: E402
 from wsod_ray.io.simulated import write_simulated  # noqa: E402
 from wsod_ray.simulation import simulate  # noqa: E402
 
 from .helpers import DIAMETER, wsod  # noqa: E402
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("WSOD_TESTS_NEED_ALL") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running or missing("Chromium is not on the PATH")
+
+
+@pytest.fixture
+def page(browser):
+    """A tab in which any script error or dialog fails the test."""
+    tab, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
+    tab.on("pageerror", lambda error: problems.append(error))
+    tab.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+    yield tab
+    tab.close()
+    assert not problems
+
+
+@pytest.fixture(scope="module")
+def connected(head):
+    """Python calls share one connection."""
+    with wsod_ray.cluster():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +63,7 @@ def head():
 @pytest.fixture(scope="session")
 def s3():
     if not minio_binary():
-        pytest.skip("MinIO is not installed; .ci/run shows how to get it from conda-forge")
+        missing("MinIO is not installed; .ci/run shows how to get it from conda-forge")
     with Minio() as server, pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)

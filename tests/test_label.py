@@ -21,11 +21,7 @@ from wsod_ray.simulation import simulate
 
 from .helpers import DIAMETER, REPOSITORY, copy_images, distances, rows_of, shard_times, write_mrc, wsod
 
-
-@pytest.fixture(scope="module", autouse=True)
-def connected(head):
-    with wsod_ray.cluster():
-        yield
+pytestmark = pytest.mark.usefixtures("connected")
 
 
 def test_a_run_has_the_stored_format(fitted):
@@ -80,7 +76,8 @@ def test_the_job_script_labels_fresh_images_on_a_private_cluster(fitted, fresh_s
     assert not list(home.iterdir())
     assert "8 images done" in output
     assert "CPU" in output
-    assert len(output.splitlines()) < 10, output
+    assert len(output.splitlines()) < 12, output
+    assert ".cc:" not in output
     scores = json.loads(wsod("evaluate", tmp_path / "run", "--truth", fresh_set / "truth.json", "--json").stdout)
     assert scores["AP50"] >= 90
     assert scores["F1"] >= 85

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import wsod_ray
 from benchmarks.common import load
 from wsod_ray import InputError, config
 from wsod_ray.io.images import Entry, Reader
@@ -17,11 +18,13 @@ from wsod_ray.methods.particles.default import DefaultLabeller
 from wsod_ray.methods.particles.field import Field, resample
 from wsod_ray.methods.particles.gaussian import Walk, anneal, optimise
 from wsod_ray.methods.particles.network import CROP, ParticleNet
+from wsod_ray.methods.particles.size import find_diameter
 from wsod_ray.methods.particles.suppression import suppress
 from wsod_ray.methods.training import Trainer
 from wsod_ray.pipeline.shards import ShardLabeller
 from wsod_ray.records import Answers, Image
 from wsod_ray.simulation import simulate
+from wsod_ray.units import Diameter
 
 from .helpers import CPU, DIAMETER, distances, scores_of
 
@@ -249,3 +252,33 @@ def on_dark_particles_from_whole_images():
 def test_whole_image_labels_and_dark_particles(on_dark_particles_from_whole_images):
     fresh = [simulate(seed) for seed in range(400, 404)]
     assert scores_of(on_dark_particles_from_whole_images([Image(1 - each.pixels) for each in fresh]), fresh).AP50 >= 90
+
+
+def test_an_image_of_the_other_polarity_gets_the_same_picks(labeller):
+    pixels = simulate(12).pixels
+    upright, inverted = (
+        each.above(labeller.model.score_threshold) for each in labeller([Image(pixels), Image(1 - pixels)])
+    )
+    assert len(inverted) == len(upright) == 8
+    assert distances(inverted, upright.centres).max() < 0.5
+
+
+@pytest.mark.parametrize("diameter", [18, 55])
+def test_the_size_is_found_without_being_told(diameter):
+    micrographs = [simulate(seed, (9 * diameter,) * 2, diameter, 3, 3) for seed in range(8)]
+    found = find_diameter((Image(each.pixels, 2.0, answers=each.answers(3 * diameter)) for each in micrographs), CPU)
+    assert (found.px, found.nm) == pytest.approx((diameter, 2 * diameter), rel=0.15)
+
+
+def test_a_wrong_size_is_caught(connected, fitted, training_set, tmp_path):
+    assert not wsod_ray.status(fitted).wrong_diameter
+    status = wsod_ray.label(
+        training_set / "images",
+        labels=training_set / "presence.csv",
+        diameter="45px",
+        steps=120,
+        limit=0,
+        out=tmp_path / "run",
+    )
+    assert Diameter.parse(status.measured_diameter).px == pytest.approx(DIAMETER, rel=0.15)
+    assert f"fit again with --diameter {status.measured_diameter}" in str(status)

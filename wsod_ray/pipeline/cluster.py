@@ -95,7 +95,9 @@ def cluster() -> Iterator[None]:
     options: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
-        with warnings.catch_warnings(action="ignore"):
+        # Ray Data's own actors make Ray's core print a false alarm about restarts, straight to the terminal.
+        core_level = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+        with warnings.catch_warnings(action="ignore"), environment(core_level):
             if address := _running_address():
                 ray.init(address=address, **options)
             else:

@@ -1,7 +1,6 @@
 """Ray Data streams shard numbers to a pool of actors. Each reads, labels and commits its shard itself."""
 
 import time
-import uuid
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -35,7 +34,7 @@ class Briefing:
     fence: Fence
     access: Access
     reader: Reader
-    ledger: str  # its name: given a handle, Ray warns on the terminal that a restart may fail
+    ledger: Any
     device: str
     threads: int
     batch_size: int
@@ -46,7 +45,7 @@ class LabelActor:
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
         self.run = briefing.run
-        self.ledger = ray.get_actor(briefing.ledger)
+        self.ledger = briefing.ledger
         briefing.access.grant()
 
     @cached_property
@@ -117,14 +116,11 @@ def label_shards(
     job: Job, reader: Reader, manifest: Manifest, shards: list[int], tags: dict[str, tuple[str, ...]]
 ) -> None:
     first, most, each = job.placement.pool(len(shards))
-    name = f"ledger-{uuid.uuid4().hex}"
-    ledger = (
-        ray.remote(Ledger).options(name=name, num_cpus=0, scheduling_strategy=on_node()).remote(manifest.table, tags)
-    )
+    ledger = ray.remote(Ledger).options(num_cpus=0, scheduling_strategy=on_node()).remote(manifest.table, tags)
     shown = frozenset(manifest.first_images(SHOWN_IMAGES, reader.settings.seed))
     batch_size = job.placement.resources.batch_size
     briefing = Briefing(
-        job.run, job.fence, job.access, reader, name, job.placement.device, int(each["num_cpus"]), batch_size, shown
+        job.run, job.fence, job.access, reader, ledger, job.placement.device, int(each["num_cpus"]), batch_size, shown
     )
     pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2)
     work = ray.data.from_items([{"shard": number} for number in shards], override_num_blocks=len(shards))
@@ -138,7 +134,6 @@ def label_shards(
                 raise InputError(result["refusal"])
             done, began = done + result["images"], began or time.monotonic() - result["seconds"]
             job.progress.show("labelling", done, total, "images", result["device"], began)
-    ray.kill(ledger)
 
 
 def report_on_a_worker(job: Job, root: Root) -> None:

@@ -16,11 +16,11 @@ from wsod_ray.settings import Settings
 
 def load_labeller(model: Model, settings: Settings, device: torch.device) -> Labeller[Any]:
     if settings.sam_checkpoint:
-        model = replace(model, weights=model.weights | _sam_weights(settings.sam))
+        model = replace(model, weights=model.weights | sam_weights(settings.sam))
     return labeller_class(settings)(model, settings, device)
 
 
-def _sam_weights(path: str) -> dict[str, Any]:
+def sam_weights(path: str) -> dict[str, Any]:
     try:
         weights = torch.load(io.BytesIO(storage.read_input(path)), "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:  # loading any more than tensors could run code

@@ -69,8 +69,8 @@ class Placement:
         else:
             now = sum(min(node.get("CPU", 0), max(1, node.get("memory", 0) // ACTOR_BYTES)) for node in self.now)
             most = self.most["CPU"] if self.can_grow else now
-            # With fewer tasks than cores, each actor takes several cores.
-            each = {"num_cpus": self.worker(tasks)["CPU"] if tasks < now and not self.can_grow else 1}
+            # With few tasks, or little memory, each actor takes several cores.
+            each = {"num_cpus": 1 if self.can_grow else self.worker(int(max(1, min(now, tasks))))["CPU"]}
         return int(max(1, min(now, cap))), int(max(1, min(most, cap))), each
 
     def check_shared(self, paths: dict[str, str]) -> None:

@@ -1,0 +1,127 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import wsod_ray
+from benchmarks.services import wait_until
+from wsod_ray import InputError, config
+from wsod_ray.io import storage
+from wsod_ray.io.run import Run
+from wsod_ray.records import Answers, boxes_around
+from wsod_ray.tuning import objectives
+from wsod_ray.tuning.results import load_trials
+from wsod_ray.tuning.space import parse_space
+
+from .helpers import objects
+
+pytestmark = pytest.mark.usefixtures("connected")
+
+
+@pytest.fixture(scope="module")
+def detuned(fitted, fresh_set, tmp_path_factory):
+    out = tmp_path_factory.mktemp("detuned") / "run"
+    wsod_ray.label(fresh_set / "images", model=fitted, min_distance=3.0, limit=0, out=out)
+    return out
+
+
+def test_a_killed_job_on_s3_resumes_and_its_result_is_a_model(head, s3, detuned, fresh_set, tmp_path):
+    out = "s3://bucket/tune/run"
+    command = (
+        "python",
+        "jobs/tune.py",
+        fresh_set / "images",
+        "--model",
+        detuned,
+        "--truth",
+        fresh_set / "truth.json",
+        "--trials",
+        24,
+        "--out",
+        out,
+    )
+    job = head.submit(*command, variables=s3.environment)
+    wait_until(lambda: len(storage.names_in(f"{out}/trials")) >= 4 or job.poll() is not None, "some trials", pause=0.02)
+    for driver in head.processes_named("jobs/tune.py"):
+        driver.kill()
+    job.communicate(timeout=60)
+    before = load_trials(Run(out))
+    assert 4 <= len(before) < 24
+    job = head.submit(*command, variables=s3.environment)
+    output = job.communicate(timeout=300)[0]
+    assert job.returncode == 0, output
+    trials = load_trials(Run(out))
+    assert trials[: len(before)] == before
+    assert len({str(trial.settings) for trial in trials}) == len(trials) == 24
+    assert len(list(csv.DictReader(storage.read_text(f"{out}/trials.csv").splitlines()))) == 24
+    for plot in ("effects.png", "speed.png"):
+        assert Image.open(io.BytesIO(storage.read(f"{out}/{plot}"))).width > 400
+    wsod_ray.label(fresh_set / "images", model=out, out=tmp_path / "tuned")
+    assert wsod_ray.evaluate(tmp_path / "tuned", truth=fresh_set / "truth.json").F1 >= 95
+
+
+def test_without_boxes_and_with_a_failing_trial(detuned, training_set, tmp_path, caplog):
+    (tmp_path / "space.yaml").write_text("min-distance: [0.45, 3.0]\nsigma_min: [0.5, 9.0]\n")
+    result = wsod_ray.tune(
+        training_set / "images",
+        model=detuned,
+        labels=training_set / "presence.csv",
+        space=tmp_path / "space.yaml",
+        trials=8,
+        out=tmp_path / "run",
+    )
+    assert "fitted on these labels" in caplog.text
+    assert result.settings == {"min_distance": 0.45, "sigma_min": 0.5}
+    assert result.objective > result.before + 10
+    assert "above --sigma-max" in next(
+        trial.error for trial in load_trials(Run(tmp_path / "run")) if trial.state == "failed"
+    )
+
+
+def test_long_trials_are_stopped_early_and_the_next_ones_start(fitted, fresh_set, tmp_path):
+    wsod_ray.train(fitted, detector="dense", steps=60, out=tmp_path / "dense")
+    space = {"learning_rate": {"low": 1e-7, "high": 1e-2, "log": True}}
+    result = wsod_ray.tune(
+        fresh_set / "images",
+        model=tmp_path / "dense",
+        truth=fresh_set / "truth.json",
+        space=space,
+        trials=6,
+        out=tmp_path / "run",
+    )
+    trials = load_trials(Run(tmp_path / "run"))
+    assert len(trials) == 6
+    assert {trial.state for trial in trials} == {"finished", "stopped"}
+    assert Run(tmp_path / "run").load_model().settings["learning_rate"] == result.settings["learning_rate"] > 1e-4
+
+
+def test_the_objective_without_boxes_punishes_each_kind_of_fault():
+    centres = np.array([[20.0, 20], [50, 20], [20, 60], [60, 60]])
+    answers = Answers(np.array([[0, 0, 100, 100], [100, 0, 200, 100]]), np.array([True, False]))
+
+    def objective(found, mirrored):
+        own, other = (objects(boxes_around(each, 20)) for each in (found, mirrored))
+        return objectives.without_boxes([own], [other], [answers], ["particle"], expected=4)[0]
+
+    assert objective(centres, centres) == 100
+    for found in (centres[:1], np.vstack([centres, [[150, 50]]]), np.vstack([centres, centres + 1]), centres[:0]):
+        assert objective(found, found) < 70
+    assert objective(centres, centres + 3) < objective(centres, centres + 1) < 100
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"sigma": [1]}, "no setting"),
+        ({"cam_threshold": [0.5]}, "no setting"),
+        ({"iterations": 4}, "needs a list"),
+        ({"iterations": {"low": 5, "high": 1}}, "not valid"),
+        ({"iterations": [-1]}, "--iterations -1"),
+        ({"score_threshold": [0.5]}, "chosen on F1"),
+    ],
+)
+def test_a_bad_search_space_is_refused(space, message):
+    with pytest.raises(InputError, match=message):
+        parse_space(space, config.for_fit("gaussian", {"diameter": "20px"}))
