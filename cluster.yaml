@@ -12,13 +12,6 @@ provider:
   cache_stopped_nodes: false
   # No public addresses: run `ray up` from inside the VPC, or over a VPN. The subnets need a NAT gateway.
   use_internal_ips: true
-  security_group:
-    GroupName: wsod
-    IpPermissions:
-      - IpProtocol: tcp
-        FromPort: 22
-        ToPort: 22
-        IpRanges: [{CidrIp: 10.0.0.0/16}]  # CHANGE: your own network
 
 auth:
   ssh_user: ubuntu
@@ -34,6 +27,8 @@ available_node_types:
     node_config: &node
       InstanceType: m7i.xlarge
       IamInstanceProfile: {Name: wsod-head}  # CHANGE: may start instances, pass the workers' role, and use your buckets
+      # A group that Ray creates has SSH open to the world, whatever else it is told. So bring your own.
+      SecurityGroupIds: [sg-00000000000000000]  # CHANGE: allows all from itself, and port 22 from your network
       MetadataOptions: {HttpTokens: required}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, Encrypted: true}}]
   gpu:

@@ -19,6 +19,7 @@ def test_the_aws_cluster_is_valid_pinned_and_closed():
     assert "0.0.0.0" not in text
     assert "latest" not in text
     assert config["provider"]["use_internal_ips"]
+    assert all(each["node_config"]["SecurityGroupIds"] for each in config["available_node_types"].values())
     worker = config["available_node_types"]["gpu"]
     assert (worker["min_workers"], worker["node_config"]["InstanceMarketOptions"]) == (0, {"MarketType": "spot"})
     assert f":{ray.__version__.rpartition('.')[0]}." in config["docker"]["image"]

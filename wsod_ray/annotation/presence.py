@@ -49,7 +49,7 @@ class PresenceSession(Session):
         answered = {sheet.image_of(record) for record in sheet.records}
         self.waiting = deque(sorted(entries, key=lambda entry: entry.image not in answered))
         self.pool: list[Shown] = []
-        self.admitting = threading.Lock()
+        self.admitting, self.refitting = threading.Lock(), False
         self.spots: deque[tuple[int, float, float]] = deque()
         self.learner = Learner(reader)
         self.learning, self.fitted_on, self.ended, self.changed = "starting", -REFIT_EVERY, False, threading.Event()
@@ -107,13 +107,16 @@ class PresenceSession(Session):
             and sum(each.width * each.height / each.diameter_px**2 for each in self.pool) < POOL_PARTICLE_AREAS
         )
 
+    def fill_pool(self) -> None:
+        while not self.ended and self._pool_has_room():
+            with self.admitting:
+                if not self._admit_one():
+                    return
+
     def _learn(self) -> None:
         """In the background: bring images into play, and refit whenever enough answers have come."""
         try:
-            while not self.ended and self._pool_has_room():
-                with self.admitting:
-                    if not self._admit_one():
-                        break
+            self.fill_pool()
             while not self.ended:
                 if abs(len(self.sheet.records) - self.fitted_on) >= REFIT_EVERY:
                     self.refit()
@@ -131,8 +134,9 @@ class PresenceSession(Session):
         for shown in pool:
             own = np.array([each for each in patches.get(shown.entry.image, []) if each[4] >= 0]).reshape(-1, 5)
             answers.append(Answers(np.c_[own[:, :2], own[:, :2] + own[:, 2:4]], own[:, 4] > 0))
+        self.refitting = True
         advice = self.learner.advise([(shown.entry, shown.diameter_px) for shown in pool], answers)
-        self.spots = deque(advice.spots)
+        self.spots, self.refitting = deque(advice.spots), False
         self.learning = "settled" if advice.settled else "learning" if advice.fitted else "starting"
 
     def _patches_by_image(self) -> dict[str | None, list[tuple[float, ...]]]:

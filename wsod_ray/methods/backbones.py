@@ -6,11 +6,14 @@ from torch import nn
 
 from wsod_ray.errors import InputError
 
+UNTRAINED = ".random"  # in place of a tag, as in resnet18.random: random weights, and nothing to download
+
 
 def create_backbone(name: str, pretrained: bool, **options: Any) -> nn.Module:
     import timm  # slow to import, and the default particle labeller needs it only to fit
 
-    name = name.removeprefix("timm/")
+    pretrained = pretrained and not name.endswith(UNTRAINED)
+    name = name.removeprefix("timm/").removesuffix(UNTRAINED)
     if ":" not in name and not timm.is_model(name):
         raise InputError(f"--backbone {name} is no timm model; try a name such as resnet50.a1_in1k")
     try:

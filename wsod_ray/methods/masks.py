@@ -5,7 +5,6 @@ import math
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pycocotools import mask as coco
 from scipy import ndimage
 from torch import Tensor
 
@@ -29,6 +28,8 @@ def outline(logits: Array, area: tuple[float, ...], height: int, width: int) -> 
 
     Returns the RLE counts, the half-open box and the number of pixels, or None for an empty mask.
     """
+    from pycocotools import mask as coco  # here, so that boxes alone need nothing but PyTorch and SciPy
+
     positive = logits > 0
     axes = []
     for hits, start, end, side in zip(

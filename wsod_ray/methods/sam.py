@@ -1,8 +1,9 @@
 """Segment Anything behind one interface: SAM and SAM 2.1 from the model hub, and original checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from wsod_ray.records import Array
 SIDE = 1024  # of the encoder's input
 MASK_SIDE = 256
 PROMPTS_AT_ONCE = {"cpu": 4, "cuda": 64}
+# Compiling takes about a minute, so it is left until a GPU has shown that its job is a long one.
+COMPILE_AFTER, COMPILED_BATCH = 3000, 8
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -38,10 +41,15 @@ class Segmenter(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.encoded = 0
 
     @abstractmethod
     def _encode(self, pixels: Tensor) -> list[Tensor]:
         """(N, 3, SIDE, SIDE) -> feature maps, each (N, C, h, w)."""
+
+    @cached_property
+    def _compiled_encode(self) -> Callable[[Tensor], list[Tensor]]:
+        return torch.compile(self._encode, dynamic=False)
 
     @abstractmethod
     def _decode(self, features: list[Tensor], points: Tensor | None, boxes: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -62,8 +70,15 @@ class Segmenter(ABC):
             resized = F.interpolate(image[None], (height, width), mode="bilinear", antialias=max(image.shape) > SIDE)
             squares.append(F.pad(normalised(resized), (0, SIDE - width, 0, SIDE - height)).to(self.dtype))
             extents.append((width, height))
-        with quick_attention(self.device, self.dtype):
-            features = self._encode(torch.cat(squares))
+        self.encoded += len(images)
+        if self.device.type == "cuda" and self.encoded >= COMPILE_AFTER:
+            # Padded to one size, since each size would be compiled anew.
+            squares += squares[:1] * (-len(squares) % COMPILED_BATCH)
+            batches = torch.cat(squares).split(COMPILED_BATCH)
+            features = [torch.cat(level) for level in zip(*map(self._compiled_encode, batches), strict=True)]
+        else:
+            with quick_attention(self.device, self.dtype):
+                features = self._encode(torch.cat(squares))
         return [
             Embedding([level[index : index + 1] for level in features], extent) for index, extent in enumerate(extents)
         ]

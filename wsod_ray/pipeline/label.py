@@ -138,7 +138,7 @@ def _try_some(reader: Reader, entries: list[Entry], card: dict[str, Any] | None)
 def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> None:
     settings = plan.reader.settings
     with held(run, plan.identity) as lease:
-        manifest, shards = _unfinished_shards(run, plan, limit)
+        manifest, shards = unfinished_shards(run, plan, limit)
         lease.fence.check()
         run.save_manifest(manifest)
         if plan.source and not run.model_card():
@@ -169,7 +169,7 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
                 report_on_a_worker(job, plan.reader.root)
 
 
-def _unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifest, list[int]]:
+def unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifest, list[int]]:
     settings = plan.reader.settings
     fast = settings.preset == "default" and settings.method in ("gaussian", "dense") and not settings.masks
     max_images = MAX_SHARD_IMAGES if fast else MAX_SLOW_SHARD_IMAGES

@@ -1,0 +1,209 @@
+"""The particle labeller's accuracy and speed: python -m benchmarks.particles DATA [PART ...]
+
+DATA holds virus/NAME and cryo, each with train, val and test, and their presence tables and truth.
+"""
+
+import re
+import subprocess
+import time
+
+import numpy as np
+import torch
+
+import wsod_ray
+from benchmarks.common import VIRUSES, WSOD, load, parse_arguments, print_table, store_run, workspace, wsod
+from wsod_ray import config
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.listing import Root
+from wsod_ray.io.rows import Row
+from wsod_ray.io.run import Run
+from wsod_ray.io.simulated import write_simulated
+from wsod_ray.methods.labeller import weights_of
+from wsod_ray.methods.particles.paper import PaperLabeller
+from wsod_ray.methods.particles.patch_classifier import PATCH, PatchClassifier, tile_corners
+from wsod_ray.records import Image, Model
+from wsod_ray.settings import Settings
+from wsod_ray.simulation import simulate
+
+DIAMETERS = VIRUSES | {"cryo": 27}
+
+
+def place(data, name):
+    return data / name if name == "cryo" else data / "virus" / name
+
+
+def images_in(folder):
+    reader = Reader(Root(str(folder)), Settings())
+    return {path.name: reader(Entry(path.name, path.name)) for path in sorted(folder.iterdir())}
+
+
+def fitted(data, folder, name, variant="seed0", table="train.presence.csv", **settings):
+    out, own = folder / f"{name}-{variant}", place(data, name)
+    if not Run(out).model_card():
+        wsod_ray.label(
+            own / "train", labels=own / table, limit=0, out=out, **{"diameter": f"{DIAMETERS[name]}px"} | settings
+        )
+    return out
+
+
+def scored(data, model, name, split="test", own_boxes=False, **changes):
+    """Labelled in this process, which spares a Ray job's start. Picks get boxes of the true size, or keep their own."""
+    images, labeller = images_in(place(data, name) / split), load(model, **changes)
+    rows = [Row(file, *image.pixels.shape[1::-1], objects=labeller([image])[0]) for file, image in images.items()]
+    run = store_run(model.with_name(f"{model.name}.{split}{''.join(changes)}"), model, rows)
+    return wsod_ray.evaluate(
+        run, truth=place(data, name) / f"{split}.truth.json", box_size=None if own_boxes else f"{DIAMETERS[name]}px"
+    )
+
+
+def show(title, rows):
+    print_table(
+        [title, *VIRUSES, "Mean"], [[name, *figures, float(np.mean(figures))] for name, figures in rows.items()]
+    )
+
+
+def commands(data, folder):
+    """Seed 0, as a user runs it: two commands, each starting its own Ray."""
+    seconds, scores = [], []
+    for name, diameter in VIRUSES.items():
+        own, fit, test = place(data, name), folder / f"{name}-seed0", folder / f"{name}-test"
+        first = wsod(
+            "label", own / "train", "--labels", own / "train.presence.csv", "--diameter", f"{diameter}px", "--out", fit
+        )
+        seconds.append(first[0] + wsod("label", own / "test", "--model", fit, "--out", test)[0])
+        scores.append(wsod_ray.evaluate(test, truth=own / "test.truth.json"))
+    plain = [scored(data, folder / f"{name}-seed0", name, iterations=0) for name in VIRUSES]
+    rows = {figure: [getattr(each, figure) for each in scores] for figure in ("AP50", "AP75", "AP", "F1")}
+    rows |= {f"{figure}, iterations 0": [getattr(each, figure) for each in plain] for figure in ("AP50", "AP75", "AP")}
+    show("Seed 0", rows | {"Seconds to fit, and label train and test": seconds})
+
+
+def seeds(data, folder):
+    with wsod_ray.cluster():
+        scores = [
+            [scored(data, fitted(data, folder, name, f"seed{seed}", seed=seed), name) for name in VIRUSES]
+            for seed in range(3)
+        ]
+    ap50, ap75 = (np.array([[getattr(each, figure) for each in row] for row in scores]) for figure in ("AP50", "AP75"))
+    show(
+        "Three seeds",
+        {
+            "AP50": ap50.mean(0).tolist(),
+            "Lowest AP50": ap50.min(0).tolist(),
+            "Range of AP50": np.ptp(ap50, axis=0).tolist(),
+            "AP75": ap75.mean(0).tolist(),
+        },
+    )
+
+
+def noisy(data, folder):
+    with wsod_ray.cluster():
+        scores = [
+            scored(data, fitted(data, folder, name, "noisy", "train.presence-noisy.csv"), name) for name in VIRUSES
+        ]
+    show("Noisy answers", {"AP50": [each.AP50 for each in scores], "F1": [each.F1 for each in scores]})
+
+
+def cryo(data, folder):
+    scores = scored(data, fitted(data, folder, "cryo"), "cryo")
+    print_table(["", "AP50", "AP75", "F1"], [["cryo", scores.AP50, scores.AP75, scores.F1]])
+
+
+def sizes(data, folder):
+    rows = {}
+    with wsod_ray.cluster():
+        for variant, factor in (("small", 0.7), ("large", 1.3)):
+            models = [
+                fitted(data, folder, name, variant, diameter=f"{factor * size:.1f}px") for name, size in VIRUSES.items()
+            ]
+            rows[f"AP50, size x {factor}"] = [
+                scored(data, model, name).AP50 for model, name in zip(models, VIRUSES, strict=True)
+            ]
+            rows[f"Measured size, % of true, from x {factor}"] = [
+                100 * factor * Run(model).finished_card()["facts"]["measured_ratio"] for model in models
+            ]
+        # The size is found before any training, so a few steps will do.
+        found = [Run(fitted(data, folder, name, "auto", diameter="auto", steps=9)).diameter().px for name in VIRUSES]
+    show(
+        "A wrong size",
+        rows
+        | {"--diameter auto, % of true": [100 * own / size for own, size in zip(found, VIRUSES.values(), strict=True)]},
+    )
+
+
+def whole_images(data, folder):
+    own = folder / "wholes"
+    write_simulated(
+        str(own), {f"{seed}.png": simulate(seed, (1024, 1024), 40, 10 * (seed % 2), 20) for seed in range(40)}, 1024
+    )
+    (own / "wholes.csv").write_text("image,present\n" + "".join(f"{seed}.png,{seed % 2}\n" for seed in range(40)))
+    write_simulated(
+        str(own / "fresh"), {f"{seed}.png": simulate(seed, (1024, 1024), 40, 10, 20) for seed in range(100, 110)}, 1024
+    )
+    with wsod_ray.cluster():
+        wsod_ray.label(own / "images", labels=own / "wholes.csv", diameter="40px", limit=0, out=own / "run")
+        wsod_ray.label(own / "fresh/images", model=own / "run", out=own / "fresh/run")
+    scores = wsod_ray.evaluate(own / "fresh/run", truth=own / "fresh/truth.json")
+    print_table(["", "AP50", "F1"], [["Whole-image labels, simulated", scores.AP50, scores.F1]])
+
+
+def demo(data, folder):
+    began = time.perf_counter()
+    output = subprocess.run(
+        [*WSOD, "demo", "--out", folder / "demo"], check=True, capture_output=True, text=True
+    ).stdout
+    print_table(
+        ["", "Seconds", "AP50"], [["wsod demo", time.perf_counter() - began, re.search(r"AP50 (\S+)", output)[1]]]
+    )
+    table = []
+    for name, model in {"demo": folder / "demo/run"} | {name: fitted(data, folder, name) for name in VIRUSES}.items():
+        labeller = load(model, diameter="32px")
+        found = labeller([Image(simulate(seed, particles=0).pixels) for seed in range(1000, 1100)])
+        table.append([name, f"{np.mean([len(each.above(labeller.model.score_threshold)) for each in found]):.2f}"])
+    print_table(["Model", "Picks per simulated image of debris alone"], table)
+
+
+def speed(data, folder):
+    """Against the paper preset, one patch at a time in fp32, on rota's test micrographs.
+
+    One walk of 200 steps is timed, and multiplied by the least number that the paper's method could take: one for
+    each true particle, with none wasted. Its time does not depend on the classifier's weights.
+    """
+    images = list(images_in(place(data, "rota") / "test").values())
+    labeller = load(fitted(data, folder, "rota"))
+    labeller(images)
+    began = time.perf_counter()
+    for _ in range(5):
+        labeller(images)
+    ours = (time.perf_counter() - began) / 5 / len(images)
+
+    settings = config.for_fit(
+        "gaussian", {"preset": "paper", "diameter": "80px", "precision": "fp32", "max_per_patch": 1}
+    )
+    facts = {"working_diameter": 80, "diameter": {"px": 80}}
+    model = Model(weights_of(classifier=PatchClassifier(settings.backbone, True)), 0.5, facts, settings.as_dict())
+    paper = PaperLabeller(model, settings, torch.device("cpu"))
+    patches = [paper.prepare(image).pixels[None, None, 100 : 100 + PATCH, 100 : 100 + PATCH] for image in images[:2]]
+    began = time.perf_counter()
+    with torch.no_grad():
+        walks = sum(len(paper.pick_in_patches(patch)[0].scores) for patch in patches)
+    each = (time.perf_counter() - began) / walks
+    particles = scored(data, fitted(data, folder, "rota"), "rota").objects / len(images)
+    tiles = np.mean([len(tile_corners(*image.pixels.shape[:2])) for image in images])
+    print_table(
+        [
+            "Default, ms per micrograph",
+            "Paper, s per walk",
+            "Particles per micrograph",
+            "Patches per micrograph",
+            "Ratio, at least",
+        ],
+        [[1000 * ours, each, particles, float(tiles), round(each * particles / ours)]],
+    )
+
+
+if __name__ == "__main__":
+    arguments, parts = parse_arguments(__doc__, commands, seeds, noisy, cryo, sizes, whole_images, demo, speed)
+    with workspace(arguments.keep) as scratch:
+        for part in parts:
+            part(arguments.data, scratch)

@@ -1,0 +1,171 @@
+"""Throughput, time and memory at scale: python -m benchmarks.scale RUN [PART ...]
+
+RUN is a particle run for simulated micrographs, such as that of `wsod demo`.
+"""
+
+import multiprocessing
+import os
+import sys
+import time
+
+import mrcfile
+import numpy as np
+import psutil
+from PIL import Image
+
+from benchmarks.common import load, parse_arguments, print_table, timed, workspace, wsod
+from wsod_ray.io import rows
+from wsod_ray.io.images import Reader
+from wsod_ray.io.listing import Root
+from wsod_ray.io.manifest import as_entries, fingerprint
+from wsod_ray.io.run import Run
+from wsod_ray.simulation import simulate
+
+
+def copies(originals, folder, count):
+    """Links, so that the files fit in the page cache and no disk is measured."""
+    for index in range(count):
+        path, original = (
+            folder / f"{index // 10_000:03}/{index:07}{originals[0].suffix}",
+            originals[index % len(originals)],
+        )
+        if index % 10_000 == 0:
+            path.parent.mkdir(parents=True)
+        os.symlink(original, path)
+    return folder
+
+
+def large_frames(folder, count=3):
+    """4096 x 4096 float32, with 300 particles of 108 px."""
+    for seed in range(count):
+        if not (folder / f"frame-{seed}.mrc").exists():
+            mrcfile.write(folder / f"frame-{seed}.mrc", simulate(seed, (4096, 4096), 108, 300, 30, noise=0.25).pixels)
+    return [folder / f"frame-{seed}.mrc" for seed in range(count)]
+
+
+def small_images(folder, side):
+    for seed in range(40):
+        Image.fromarray(simulate(seed, (side, side), particles=1, debris=0).as_bytes()).save(
+            folder / f"small-{seed}.png"
+        )
+    return [folder / f"small-{seed}.png" for seed in range(40)]
+
+
+def steady_rate(commits):
+    """Images per second between the commits (time, images) that end the first and the last fifth of the work."""
+    times, counts = np.array(sorted(commits)).T
+    first, last = len(times) // 5, 4 * len(times) // 5
+    return counts[first + 1 : last + 1].sum() / (times[last] - times[first])
+
+
+def bare(model, run, shards):
+    import torch
+
+    from wsod_ray.pipeline.shards import ShardLabeller
+
+    torch.set_num_threads(1)
+    labeller, manifest, commits = load(model, diameter="108px"), run.manifest(), []
+    worker = ShardLabeller(labeller, Reader(Root(run.record()["images"]), labeller.settings), 8)
+    for number in shards:
+        commits.append((len(list(worker.rows(as_entries(manifest.shard(number))))), time.time())[::-1])
+    return commits
+
+
+def throughput(model, folder):
+    run = Run(folder / "throughput")
+    wsod(
+        "label",
+        copies(large_frames(folder), folder / "frames", 256),
+        "--model",
+        model,
+        "--diameter",
+        "108px",
+        "--out",
+        run.url,
+    )
+    states, cores = run.shard_states(), psutil.cpu_count()
+    through_ray = steady_rate(
+        [
+            (os.path.getmtime(run.path(f"labels/shard-{number:06}.parquet")), state.images)
+            for number, state in states.items()
+        ]
+    )
+    with multiprocessing.get_context("spawn").Pool(cores) as pool:
+        parts = pool.starmap(bare, [(model, run, list(states)[start::cores]) for start in range(cores)])
+    alone = steady_rate([commit for part in parts for commit in part])
+    print_table(
+        ["4096² frames/s through Ray", f"In {cores} bare processes", "%"],
+        [[f"{through_ray:.2f}", f"{alone:.2f}", 100 * through_ray / alone]],
+    )
+
+
+def many(model, folder):
+    originals, table = small_images(folder, 64), []
+    for count in (10_000, 100_000):
+        table.append(
+            [
+                count,
+                *wsod(
+                    "label",
+                    copies(originals, folder / f"many-{count}", count),
+                    "--model",
+                    model,
+                    "--out",
+                    folder / f"run-{count}",
+                ),
+            ]
+        )
+    ratios = ["ratio", *(f"{large / small:.2f}" for small, large in zip(table[0][1:], table[1][1:], strict=True))]
+    print_table(["64 px images", "Seconds", "Largest process, MB", "All processes, MB"], [*table, ratios])
+
+
+PLAN = """
+import sys
+from wsod_ray.io.run import Run, SHOWN_IMAGES
+from wsod_ray.pipeline.label import make_plan, unfinished_shards
+images, model, run = sys.argv[1], sys.argv[2], Run(sys.argv[3])
+plan = make_plan(run, images, None, model, {})
+run.update_record(**plan.identity)
+manifest, shards = unfinished_shards(run, plan, None)
+run.save_manifest(manifest)
+manifest.first_images(SHOWN_IMAGES, 0)
+"""
+
+
+def manifest(model, folder):
+    """Planning is all that the driver does before Ray starts. Resuming is the whole command, on a finished run."""
+    images, run = copies(small_images(folder, 64), folder / "million", 1_000_000), Run(folder / "million-run")
+    planned = timed(sys.executable, "-c", PLAN, images, model, run.url)
+    listed = run.manifest()
+    for number in listed.shards():
+        shard = listed.shard(number)
+        table = rows.to_table([rows.Row(entry.image, 64, 64, version=entry.version) for entry in as_entries(shard)])
+        run.commit_shard(number, table, fingerprint(shard), 0.5)
+    (folder / "million-run/report.html").touch()
+    resumed, status = wsod("label", images, "--model", model, "--out", run.url), wsod("status", run.url)
+    print_table(
+        ["1,000,000 paths", "Seconds", "MB"],
+        [["plan", *planned[:2]], ["resume", *resumed[:2]], ["status", *status[:2]]],
+    )
+
+
+def frame(model, folder):
+    mrcfile.write(folder / "k3.mrc", np.tile(simulate(0, (2046, 2880), 216, 20, 5, noise=0.25).pixels, (4, 4)))
+    seconds, largest, _ = wsod(
+        "label",
+        copies([folder / "k3.mrc"], folder / "k3", 8),
+        "--model",
+        model,
+        "--diameter",
+        "216px",
+        "--out",
+        folder / "k3-run",
+    )
+    print_table(["", "Seconds", "Largest process, MB"], [["8 float32 frames of 11,520 x 8,184", seconds, largest]])
+
+
+if __name__ == "__main__":
+    arguments, parts = parse_arguments(__doc__, throughput, many, manifest, frame)
+    with workspace(arguments.keep) as scratch:
+        for part in parts:
+            part(arguments.data, scratch)
