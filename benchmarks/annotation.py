@@ -58,8 +58,10 @@ def ordering(data, folder):
 # From the key press to the frame after the one in which the next patch was drawn.
 TIME_A_PRESS = """key => new Promise(done => {
   const began = performance.now();
-  new MutationObserver((_, watcher) => { watcher.disconnect(); requestAnimationFrame(() => done(performance.now() - began)); })
-    .observe(document.body, { attributes: true });
+  new MutationObserver((_, watcher) => {
+    watcher.disconnect();
+    requestAnimationFrame(() => done(performance.now() - began));
+  }).observe(document.body, { attributes: true });
   document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 })"""
 

@@ -99,9 +99,9 @@ def workers_during_a_job(images, model, out):
 
         workers()
         job = cluster.submit("python", "jobs/label.py", images, "--model", model, "--out", out)
-        wait_until(lambda: workers() < 0 or job.poll() is not None, "the job", 400, 0.5)
+        wait_until(lambda: workers() < 0 or job.poll() is not None, "the job", 150, 0.5)
         finish(job)
-        wait_until(lambda: not workers(), "idle workers to leave", 240, 0.5)
+        wait_until(lambda: not workers(), "idle workers to leave", 120, 0.5)
     return counts
 
 

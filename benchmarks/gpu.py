@@ -105,7 +105,7 @@ def rate(settings, model, images, processes, seconds, compiled=False):
 
 
 def agreement(model, images, device):
-    """Of the CPU's fp32 picks: the share that `device` also has, and the 99th percentile of their distance in pixels."""
+    """The share of picks that `device` and the CPU in fp32 both have, and the 99th percentile of their distance."""
     kind = labeller_class(PARTICLES)
     ours = kind(model, PARTICLES, device)(images)
     reference = kind(model, replace(PARTICLES, precision="fp32"), torch.device("cpu"))(images)

@@ -14,7 +14,7 @@ from .helpers import copy_images, rows_of, wsod
 # Stands in for a decoder that crashes on one file: Python runs this in every process of the node.
 CRASHING_DECODER = """
 import os, sys
-sys.addaudithook(lambda event, args: os._exit(139) if event == "open" and str(args[0]).endswith("z-poison.png") else None)
+sys.addaudithook(lambda event, args: event == "open" and str(args[0]).endswith("z-poison.png") and os._exit(139))
 """
 
 

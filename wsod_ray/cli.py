@@ -54,7 +54,7 @@ def with_settings(*groups: type, only: Callable[[Any], bool] = lambda each: True
             for each in filter(only, fields(group)):
                 about = each.metadata["about"] + ("" if each.default is None else f" Default: {each.default}.")
                 info = typer.Option(help=about, show_default=False, rich_help_panel=each.metadata["panel"])
-                kind = Annotated[each.type | None, info]  # type: ignore[name-defined, operator]
+                kind = Annotated[each.type | None, info]  # type: ignore[name-defined]
                 own.append(inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
         command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in own}
@@ -91,7 +91,7 @@ def label(
     **settings: Any,
 ) -> None:
     """Fit a labeller to cheap labels, or apply a fitted one, and write every object's box."""
-    arguments = {
+    arguments: dict[str, Any] = {
         "images": images or None,
         "labels": labels,
         "model": model,
@@ -246,9 +246,10 @@ def status(run: RunFolder, as_json: AsJson = False) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    warnings = logging.StreamHandler()
-    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
-    logging.getLogger("wsod_ray").handlers = [warnings]
+    # Unlike a StreamHandler, it follows sys.stderr when a job moves that.
+    if warnings := logging.lastResort:
+        warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+        logging.getLogger("wsod_ray").handlers = [warnings]
     try:
         app(arguments, prog_name="wsod")
     except InputError as error:

@@ -89,11 +89,19 @@ class Model:
 
 @dataclass(frozen=True)
 class Advice:
-    """spots: image number, x and y in original pixels, most useful first. settled: new answers no longer change the picks."""
+    """spots: image number, x and y in original pixels, most useful first.
+
+    settled: new answers no longer change the picks.
+    """
 
     spots: list[tuple[int, float, float]]
     fitted: bool
     settled: bool
+
+
+def inside_each(points: Array, boxes: Array) -> Array:
+    """(N, B) whether each of points (N, 2) lies in each of boxes (B, 4)."""
+    return np.asarray(((points[:, None] >= boxes[:, :2]) & (points[:, None] < boxes[:, 2:])).all(2))
 
 
 def boxes_around(centres: Array, side: float | Array) -> Array:

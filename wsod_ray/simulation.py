@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from wsod_ray.records import Answers, Array
+from wsod_ray.records import Answers, Array, inside_each
 
 Generator = np.random.Generator
 
@@ -31,8 +31,7 @@ class Simulated:
         height, width = self.pixels.shape
         corners = np.array([(x, y) for y in range(0, height, patch) for x in range(0, width, patch)], float)
         patches = np.hstack([corners, np.minimum(corners + patch, [width, height])])
-        inside = (self.centres >= patches[:, None, :2]) & (self.centres < patches[:, None, 2:])
-        return Answers(patches, inside.all(2).any(1))
+        return Answers(patches, inside_each(self.centres, patches).sum(0) > 0)
 
 
 def simulate(

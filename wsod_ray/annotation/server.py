@@ -149,7 +149,7 @@ class Handler(BaseHTTPRequestHandler):
         self._reply(HTTPStatus.OK, json.dumps({"question": result, "state": session.state()}).encode())
 
     def _allowed(self, token: str) -> bool:
-        """Another host name is another site's page, come here through its DNS; another origin is one that links here."""
+        """Another site's page could come here through its own DNS name, or send requests from its own origin."""
         host = self.headers.get("Host", "")
         is_ours = host.rpartition(":")[0].strip("[]") in LOOPBACK_NAMES and self.headers.get("Origin") in (
             None,

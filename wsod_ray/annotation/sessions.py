@@ -70,7 +70,7 @@ class Session(ABC):
     def ask(self) -> dict[str, Any] | None:
         with self.asking:
             question = self.next_question()
-            return question and self._for_page(question)
+            return self._for_page(question) if question else None
 
     def answer(self, number: int, value: Any, seconds: float) -> None:
         with self.answering:
@@ -141,7 +141,9 @@ class WholeImageSession(Session):
             return None
         if self.mode == "tags":
             return {"image": question.image, "labels": ";".join(self._learn_classes(value))}
-        boxes = [[*(round(float(side), 1) for side in box[:4]), *self._learn_classes([box[4]])] for box in value]
+        boxes: list[list[Any]] = [
+            [*(round(float(side), 1) for side in box[:4]), *self._learn_classes([box[4]])] for box in value
+        ]
         if not all(len(box) == 5 and all(map(math.isfinite, box[:4])) for box in boxes):
             raise ValueError("a box needs four numbers and a class")
         return {"image": question.image, "width": question.box[2], "height": question.box[3], "boxes": boxes}

@@ -6,6 +6,7 @@ crowded micrographs, so the same rule is applied here to the overlapping pairs a
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco
@@ -43,7 +44,8 @@ class Scores:
         skipped = f"\n{self.images_skipped:,} images of the truth failed or are not labelled, and were left out"
         return (
             f"AP {self.AP:.1f}   AP50 {self.AP50:.1f}   AP75 {self.AP75:.1f}\n"
-            f"at a score of {self.score_threshold:g}: precision {self.precision:.1f}, recall {self.recall:.1f}, F1 {self.F1:.1f}\n"
+            f"at a score of {self.score_threshold:g}: "
+            f"precision {self.precision:.1f}, recall {self.recall:.1f}, F1 {self.F1:.1f}\n"
             f"{self.picks:,} picks for {self.objects:,} objects in {self.images:,} images; "
             f"an image's count is off by {self.count_error:.2f} on average" + (skipped if self.images_skipped else "")
         )
@@ -136,7 +138,7 @@ def as_xywh(boxes: Array) -> Array:
     return np.hstack([boxes[:, :2], boxes[:, 2:].astype(float) - boxes[:, :2]])
 
 
-def match(picks: Array | list[object], truths: Array | list[object], ignore: Array) -> Array:
+def match(picks: Array | list[Any], truths: Array | list[Any], ignore: Array) -> Array:
     """(thresholds, N) outcome of each pick, given best first: each takes the free object that it overlaps most."""
     outcomes = np.full((len(IOU_THRESHOLDS), len(picks)), FALSE, np.int8)
     if not len(picks) or not len(truths):

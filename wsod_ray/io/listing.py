@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -106,7 +106,8 @@ def _under_shared_root(given: list[str], known_root: str | None) -> tuple[Root, 
         return Root(""), files
     if pc.all(pc.equal(files["version"], "missing")).as_py():
         raise InputError(f"{storage.redact(given[0])} does not exist; check the path")
-    prefix = os.path.commonprefix([each.as_py() for each in pc.min_max(files["file"]).values()]).rpartition("/")[0]
+    first, last = (each.as_py().split("/")[:-1] for each in pc.min_max(files["file"]).values())
+    prefix = "/".join(part for part, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False)))
     if not storage.is_local(given[0]) and not re.match(r"\w+://[^/]+", prefix):
         raise InputError("the images of one run must lie on one host or in one bucket; make a run for each")
     while known_root and _shown(prefix) != known_root and _shown(prefix).startswith(known_root.rstrip("/") + "/"):

@@ -13,7 +13,8 @@ from wsod_ray.simulation import Simulated
 
 def write_simulated(folder: str, micrographs: Mapping[str, Simulated], patch: int) -> None:
     """Writes `images/`, `presence.csv` and `truth.json`. Files that exist are left, so a run on them resumes."""
-    lines, images, annotations = ["image,x,y,width,height,present"], [], []
+    lines, images = ["image,x,y,width,height,present"], []
+    annotations: list[dict[str, object]] = []
     for number, (name, micrograph) in enumerate(micrographs.items(), 1):
         _write_once(storage.join(folder, f"images/{name}"), encoded(Image.fromarray(micrograph.as_bytes()), "PNG"))
         answers = micrograph.answers(patch)

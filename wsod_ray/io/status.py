@@ -95,8 +95,8 @@ def status(run: str | os.PathLike[str]) -> Status:
     # It was measured on the fit's images, and says nothing about another size given since.
     measured = diameter * ratio if ratio and diameter and vars(diameter) == facts["diameter"] else None
     return Status(
-        diameter=diameter and str(diameter),
-        measured_diameter=measured and str(measured),
+        diameter=str(diameter) if diameter else None,
+        measured_diameter=str(measured) if measured else None,
         wrong_diameter=bool(measured and ratio and not 1 / SIZE_TOLERANCE < ratio < SIZE_TOLERANCE),
         run=str(folder),
         done=sum(state.images for state in states.values()) - failed,

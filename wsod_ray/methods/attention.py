@@ -25,7 +25,7 @@ class _ByMatrixProducts(TorchFunctionMode):
         options = kwargs or {}
         plain = options.get("attn_mask") is None and not any(map(options.get, ("dropout_p", "is_causal", "enable_gqa")))
         if func is F.scaled_dot_product_attention and len(args) == 3 and plain:
-            return _attend(*args, scale=options.get("scale") or args[0].shape[-1] ** -0.5)
+            return _attend(args[0], args[1], args[2], scale=options.get("scale") or args[0].shape[-1] ** -0.5)
         return func(*args, **options)
 
 

@@ -24,7 +24,7 @@ def activation_maps(
 def last_spatial_layer(network: nn.Module) -> nn.Module:
     """Of a timm network: the last layer whose positions still reach the logits."""
     if hasattr(network, "patch_embed") and hasattr(network, "blocks"):
-        return network.get_submodule("blocks")[-1].norm1  # type: ignore[index, no-any-return]
+        return network.get_submodule("blocks")[-1].norm1  # type: ignore[index]
     return network.get_submodule(network.feature_info[-1]["module"])  # type: ignore[index, arg-type]
 
 

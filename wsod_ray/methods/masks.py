@@ -30,11 +30,9 @@ def outline(logits: Array, area: tuple[float, ...], height: int, width: int) -> 
     """
     from pycocotools import mask as coco  # here, so that boxes alone need nothing but PyTorch and SciPy
 
-    positive = logits > 0
+    profiles: list[Array] = [logits.max(axis) > 0 for axis in (0, 1)]
     axes = []
-    for hits, start, end, side in zip(
-        (positive.any(0), positive.any(1)), area[:2], area[2:], (width, height), strict=True
-    ):
+    for hits, start, end, side in zip(profiles, area[:2], area[2:], (width, height), strict=True):
         if not len(cells := np.flatnonzero(hits)):
             return None
         cell = (end - start) / len(hits)

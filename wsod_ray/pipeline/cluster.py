@@ -9,7 +9,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -95,9 +95,7 @@ def cluster() -> Iterator[None]:
     options: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
-        # Ray Data's own actors make Ray's core print a false alarm about restarts, straight to the terminal.
-        core_level = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
-        with warnings.catch_warnings(action="ignore"), environment(core_level):
+        with warnings.catch_warnings(action="ignore"):
             if address := _running_address():
                 ray.init(address=address, **options)
             else:
@@ -122,7 +120,7 @@ def _running_address() -> str | None:
 def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     private = private_environment(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=PRIVATE_HOME))))
     homes = {name: private.pop(name) for name in ("HOME", "USERPROFILE")}
@@ -143,6 +141,21 @@ class _Redacting(logging.Formatter):
 
 
 @contextmanager
+def _native_errors_to(file: Any) -> Iterator[None]:
+    """Ray's core writes to the terminal past Python, and Ray Data's actors always draw a false alarm from it."""
+    if sys.stderr is not sys.__stderr__:  # a notebook or a test has taken it over already
+        yield
+        return
+    with open(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace") as terminal:
+        os.dup2(file.fileno(), 2)
+        try:
+            with redirect_stderr(terminal):
+                yield
+        finally:
+            os.dup2(terminal.fileno(), 2)
+
+
+@contextmanager
 def ray_log(url: str, *libraries: str) -> Iterator[None]:
     """Send Ray's own logging to a file instead of the terminal."""
     with environment(QUIET):
@@ -160,7 +173,8 @@ def ray_log(url: str, *libraries: str) -> Iterator[None]:
         for logger in loggers:
             logger.handlers, logger.propagate = [handler], False
         try:
-            yield
+            with _native_errors_to(handler.stream):
+                yield
         finally:
             for logger, (handlers, propagate) in zip(loggers, before, strict=True):
                 logger.handlers, logger.propagate = handlers, propagate

@@ -28,7 +28,8 @@ class Demo:
     picture: str
 
     def __str__(self) -> str:
-        return f"{self.status}\n\nAgainst the simulation's truth, which the fit never saw:\n{self.scores}\n\npicture: {self.picture}"
+        scores = f"Against the simulation's truth, which the fit never saw:\n{self.scores}"
+        return f"{self.status}\npicture: {self.picture}\n\n{scores}"
 
 
 def demo(out: str | os.PathLike[str] = "demo") -> Demo:

@@ -56,7 +56,7 @@ def run_on_workers(
     job: Job, settings: Settings, work: Callable[[Worker], None], count: int = 1, **trainer_options: Any
 ) -> None:
     """Run `work` on `count` Ray Train workers, and again if one of them dies."""
-    board = ray.remote(Board).options(num_cpus=0, scheduling_strategy=on_node()).remote()
+    board: Any = ray.remote(Board).options(num_cpus=0, scheduling_strategy=on_node()).remote()
     resources = job.placement.worker(count)
     job.placement.check_fits(count)
     if "datasets" in trainer_options:  # Ray Data's tasks need a share of the cores, or nothing moves
@@ -92,8 +92,12 @@ def run_on_workers(
             ),
             **trainer_options,
         ).fit()
-    if refusal := ray.get(board.read.remote()).get("refusal"):
+    if refusal := _notes(board).get("refusal"):
         raise InputError(refusal)
+
+
+def _notes(board: Any) -> Any:
+    return ray.get(board.read.remote())
 
 
 @contextlib.contextmanager
@@ -102,7 +106,7 @@ def _showing(board: Any, job: Job) -> Iterator[None]:
 
     def follow() -> None:
         while not ended.wait(POLL_SECONDS):
-            if note := ray.get(board.read.remote()).get("progress"):
+            if note := _notes(board).get("progress"):
                 job.progress.show(**note)
 
     thread = threading.Thread(target=follow, daemon=True)

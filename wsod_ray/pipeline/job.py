@@ -73,7 +73,7 @@ def on_ray(lease: Lease, resources: Resources, paths: dict[str, str], *libraries
     """`paths`: what workers will read, by argument. `libraries`: those of Ray that the job uses, beside Data."""
     run = lease.run
     log_url = run.path(f"logs/ray-{time.strftime('%Y%m%d-%H%M%S')}.log")
-    with Progress(lease) as progress, ray_log(log_url, *libraries), cluster():
+    with ray_log(log_url, *libraries), Progress(lease) as progress, cluster():
         from wsod_ray.pipeline.placement import Placement
 
         placement = Placement.survey(resources)

@@ -125,7 +125,7 @@ def label_shards(
     pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2)
     work = ray.data.from_items([{"shard": number} for number in shards], override_num_blocks=len(shards))
     # An actor that dies is restarted and its shard tried again, without end; the ledger sets the bound.
-    results = work.map(LabelActor, fn_constructor_args=(briefing,), compute=pool, **each)
+    results: Any = work.map(LabelActor, fn_constructor_args=(briefing,), compute=pool, **each)
     done, total, began = 0, sum(len(manifest.shard(number)) for number in shards), None
     job.progress.show(f"starting {first} labelling actor{'s' * (first > 1)}")
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):

@@ -104,4 +104,6 @@ def on_node(node_id: str | None = None) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id or ray.get_runtime_context().get_node_id(), soft=False)
 
 
-_exists = ray.remote(num_cpus=0)(lambda path: os.path.exists(path))
+@ray.remote(num_cpus=0)
+def _exists(path: str) -> bool:
+    return os.path.exists(path)

@@ -29,7 +29,8 @@ class Trained:
     score_threshold: float
 
     def __str__(self) -> str:
-        return f"{self.run}: {self.detector} for {', '.join(self.classes)}\napply it with: wsod label IMAGES --model {self.run} --out RUN"
+        usage = f"apply it with: wsod label IMAGES --model {self.run} --out RUN"
+        return f"{self.run}: {self.detector} for {', '.join(self.classes)}\n{usage}"
 
 
 def train(

@@ -50,7 +50,8 @@ class Tuned:
         before = "" if self.before is None else f", from {self.before:.1f}"
         return (
             f"{self.run}: {self.trials} trials, {self.failed} failed; see trials.csv, effects.png and speed.png\n"
-            f"{self.objective_name}: {self.objective:.1f}{before}, with {chosen} --score-threshold {self.score_threshold:.3g}\n"
+            f"{self.objective_name}: {self.objective:.1f}{before}, "
+            f"with {chosen} --score-threshold {self.score_threshold:.3g}\n"
             f"apply it with: wsod label IMAGES --model {self.run} --out RUN"
         )
 
@@ -131,7 +132,7 @@ def _plan(run: Run, source: Run, images: Paths, truth: Any, labels: Any, written
 def _unseen_labels(cheap: tables.Labels, source: Run, root: Root, settings: Settings) -> tables.Labels:
     if bool(cheap.answers) != bool(settings.diameter):
         raise InputError(
-            f"this model is scored by {'presence labels' if settings.diameter else 'tags'}; give such a table as --labels"
+            f"this model is scored by {'presence labels' if settings.diameter else 'tags'}; give those as --labels"
         )
     if cheap.answers:
         tables.check_both_answers(cheap)
@@ -140,7 +141,8 @@ def _unseen_labels(cheap: tables.Labels, source: Run, root: Root, settings: Sett
         seen and set(seen.images) & set(cheap.images)
     ):
         log.warning(
-            "the model was fitted on these labels, so it agrees with them whatever the settings; labels of other images tune better"
+            "the model was fitted on these labels, so it agrees with them whatever the settings; "
+            "labels of other images tune better"
         )
     return cheap if cheap.answers else tags.spelt_as(cheap, source.classes())
 
@@ -156,7 +158,8 @@ def _with_training_data(sweep: Sweep) -> Sweep:
         reader = Reader(Root(record["images"]), configuration.checked(Settings, record["settings"]))
         return replace(sweep, examples=LabelledImages.among(source.manifest().table, reader, labels))
     raise InputError(
-        f"the search space has settings of the fit, but {source} only holds a copy of a model; give the run that fitted it"
+        f"the search space has settings of the fit, but {source} only holds a copy of a model; "
+        "give the run that fitted it"
     )
 
 

@@ -9,7 +9,7 @@ from pycocotools import mask as coco
 from wsod_ray.evaluation.scoring import HIT, Scorer, as_xywh, match
 from wsod_ray.io.truth import TrueObjects
 from wsod_ray.methods.thresholds import choose_threshold, lenient, top_scores
-from wsod_ray.records import Answers, Array, Objects
+from wsod_ray.records import Answers, Array, Objects, inside_each
 
 Cheap = Answers | tuple[str, ...]  # one image's presence answers or tags
 DUPLICATE_IOU = 0.5
@@ -35,9 +35,9 @@ def _statements(found: Objects, cheap: Cheap, classes: list[str]) -> tuple[Array
         tops = [found.scores[found.labels == name].max(initial=0) for name in classes]
         return np.array(tops), np.isin(classes, cheap), np.array([name not in cheap for name in found.labels], bool)
     diameter = float(np.median(found.boxes[:, 2] - found.boxes[:, 0])) if len(found) else 0.0
-    patches, centres = lenient(cheap.patches, cheap.present, diameter), found.centres[:, None]
-    inside = ((centres >= patches[:, :2]) & (centres < patches[:, 2:])).all(2)
-    denied = inside[:, ~cheap.present].any(1) & ~inside[:, cheap.present].any(1)
+    patches = lenient(cheap.patches, cheap.present, diameter)
+    inside = inside_each(found.centres, patches)
+    denied = (inside[:, ~cheap.present].sum(1) > 0) & (inside[:, cheap.present].sum(1) == 0)
     return top_scores(patches, found.centres, found.scores), cheap.present, denied
 
 

@@ -50,7 +50,7 @@ def write_table(run: Run, trials: list[Trial]) -> None:
     writer, names = csv.writer(text), list(trials[0].settings)
     writer.writerow(["trial", "state", "objective", "score_threshold", "seconds_per_image", *names, "error"])
     for trial in sorted(trials, key=lambda trial: (trial.state != "finished", -(trial.objective or 0))):
-        cells = [trial.number, trial.state, trial.objective, trial.score_threshold, trial.seconds_per_image]
+        cells: list[Any] = [trial.number, trial.state, trial.objective, trial.score_threshold, trial.seconds_per_image]
         cells += [*(trial.settings[name] for name in names), trial.error]
         writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in cells])
     storage.write(run.path("trials.csv"), text.getvalue().encode())
@@ -67,8 +67,8 @@ def write_plots(run: Run, trials: list[Trial], best: Trial, objective: str, loga
         for index, (name, values) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(math.ceil(len(panels) / columns), columns, index, xlabel=name, ylabel=objective)
             places = [value if type(value) in (int, float) else str(value).replace("$", r"\$") for value in values]
-            axes.scatter(places, [trial.objective for trial in finished], color="#7d8898", s=20)
-            axes.scatter([places[finished.index(best)]], [best.objective], color="#0b7f5c", s=70, label="chosen")
+            axes.scatter(places, [trial.objective or 0 for trial in finished], color="#7d8898", s=20)
+            axes.scatter([places[finished.index(best)]], [best.objective or 0], color="#0b7f5c", s=70, label="chosen")
             if name in logarithmic:
                 axes.set_xscale("log")
             axes.grid(alpha=0.3)

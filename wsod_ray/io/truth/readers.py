@@ -78,7 +78,7 @@ def read_marked(path: str, masks: bool = False) -> Iterator[Marked]:
         reader = READERS.get(posixpath.splitext(file.partition("?")[0])[1].lower())
         if reader is None:
             raise InputError(
-                f"{storage.redact(path)} is no known truth; give a COCO, VOC, YOLO, STAR, box, cbox or Topaz file or folder"
+                f"{storage.redact(path)} is no known truth; give COCO, VOC, YOLO, STAR, box, cbox or Topaz files"
             )
         try:
             yield from reader(source)
@@ -222,7 +222,7 @@ def _star_tables(source: Source) -> list[Any]:
 
 def _cbox(source: Source) -> Iterator[Marked]:
     tables = [table for table in _star_tables(source) if "CoordinateX" in table]
-    corners = _corners(tables[0][["CoordinateX", "CoordinateY", "Width", "Height"]]) if tables else []
+    corners: Any = _corners(tables[0][["CoordinateX", "CoordinateY", "Width", "Height"]]) if tables else []
     yield _marked(source.stem, corners, as_relion=True)
 
 

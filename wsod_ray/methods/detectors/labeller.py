@@ -24,16 +24,14 @@ from wsod_ray.units import diameter_for
 
 TILE = 576  # working pixels that one pass answers for; a pass's proposals are limited, an image's are not
 MARGIN = 32
-MIN_OBJECTNESS = 0.05
 
 
 class RcnnLabeller(Labeller[Field | Photo]):
     def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
         super().__init__(model, settings, device)
-        self.network: Any = loaded(build_rcnn(settings, model.facts, pretrained=False), model.weights, "network").to(
-            device
-        )
-        self.network.rpn.score_thresh = MIN_OBJECTNESS
+        self.network: Any = loaded(
+            build_rcnn(settings, model.facts, pretrained=False, for_training=False), model.weights, "network"
+        ).to(device)
         self.classes = np.array(model.facts["classes"] if "diameter" not in model.facts else [settings.name], object)
         self.chunk = 16 if device.type == "cuda" else 1
 

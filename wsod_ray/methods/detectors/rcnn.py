@@ -23,6 +23,7 @@ from wsod_ray.settings import Settings
 
 PROPOSALS = 2000  # per tile or photo; far more than can lie side by side in one
 REGIONS_PER_IMAGE = 64
+MIN_OBJECTNESS = 0.05  # when labelling; it spares the box head most of an empty image
 
 
 class LowPrecision(nn.Module):
@@ -50,8 +51,9 @@ class Pyramid(nn.Module):
             raise InputError(
                 f"--backbone {name} has no feature pyramid; give a convolutional one, such as resnet50.a1_in1k"
             )
-        self.body: Any = create_backbone(name, pretrained, features_only=True, in_chans=channels, out_indices=levels)
-        self.merge = FeaturePyramidNetwork(self.body.feature_info.channels(), width)
+        body: Any = create_backbone(name, pretrained, features_only=True, in_chans=channels, out_indices=levels)
+        self.body = body
+        self.merge = FeaturePyramidNetwork(body.feature_info.channels(), width)
         self.kept = len(strides)
         self.merge.layer_blocks[self.kept :].requires_grad_(False)  # their outputs are not used
 
@@ -90,7 +92,7 @@ class SoftTargets(RoIHeads):
         return detections, losses
 
 
-def build_rcnn(settings: Settings, facts: Mapping[str, Any], pretrained: bool) -> nn.Module:
+def build_rcnn(settings: Settings, facts: Mapping[str, Any], pretrained: bool, for_training: bool = True) -> nn.Module:
     """facts["anchors"]: for each stride, its anchors' sizes. Images come at the working scale, already normalised."""
     particles = "diameter" in facts
     channels, width, deepest = (1, 64, 16) if particles else (3, 128, 32)
@@ -111,6 +113,7 @@ def build_rcnn(settings: Settings, facts: Mapping[str, Any], pretrained: bool) -
     )
     head = low(RPNHead(width, anchors.num_anchors_per_location()[0]))
     proposer = RegionProposalNetwork(anchors, head, 0.7, 0.3, 128, 0.5, *counts, nms_thresh=0.7)
+    proposer.score_thresh = 0.0 if for_training else MIN_OBJECTNESS
     masks = {}
     if facts["masks"]:
         layers = low(
@@ -128,7 +131,7 @@ def build_rcnn(settings: Settings, facts: Mapping[str, Any], pretrained: bool) -
     network: nn.Module = GeneralizedRCNN(
         low(Pyramid(settings.backbone, pretrained, channels, strides, deepest, width)), proposer, heads, unchanged
     )
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return network.to(memory_format=torch.channels_last)
 
 
 class _Unscaled(GeneralizedRCNNTransform):

@@ -16,7 +16,7 @@ from wsod_ray.methods.particles.field import Field, flatten, resample
 from wsod_ray.methods.particles.network import DIAMETER, STRIDE, pretrained
 from wsod_ray.methods.particles.prior import blobs
 from wsod_ray.methods.training import Trainer
-from wsod_ray.records import Advice, Answers, Array, Image
+from wsod_ray.records import Advice, Answers, Array, Image, inside_each
 from wsod_ray.settings import Settings
 
 STEPS = 120
@@ -80,8 +80,7 @@ def _open_spots(found: Array, answers: Sequence[Answers]) -> Array:
     is_open = np.ones(len(found), bool)
     for number, own in enumerate(answers):
         here = found[:, 0] == number
-        places = found[here, None, 1:3]
-        is_open[here] = ~((places >= own.patches[:, :2]) & (places < own.patches[:, 2:])).all(2).any(1)
+        is_open[here] = ~inside_each(found[here, 1:3], own.patches).any(1)
     return found[is_open]
 
 

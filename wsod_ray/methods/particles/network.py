@@ -42,7 +42,7 @@ class ParticleNet(nn.Module):
         return logits
 
     def on(self, device: torch.device) -> Self:
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def folded(self, dtype: torch.dtype) -> Self:
         """A frozen copy for inference on pixels of `dtype`, with batch norm folded into the convolutions."""

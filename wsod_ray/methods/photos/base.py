@@ -178,10 +178,9 @@ class CamSamLabeller(Labeller[Photo]):
         activation = (cams * cams.new_tensor(list(presence.values()))[:, None, None]).amax(0).cpu().numpy()
         if not rows:
             return Objects(activation=activation)
-        scores, masks, corners, cleans, labels = (
-            np.array(column, kind)
-            for column, kind in zip(zip(*rows, strict=True), ("f4", object, "f4", "f4", object), strict=True)
-        )
+        columns = list(zip(*rows, strict=True))
+        scores, corners, cleans = (np.array(columns[index], np.float32) for index in (0, 2, 3))
+        masks, labels = (np.array(columns[index], object) for index in (1, 4))
         # A rejected box is stored all the same, with a score below the one that counts.
         least = (
             MIN_CLEAN[self.settings.refine]
@@ -201,7 +200,7 @@ class CamSamLabeller(Labeller[Photo]):
         if refine == "confidence":
             return self.heads.dense(pooled(features, boxes))[:, number].sigmoid()
         described = self.noise.box_features(self.heads.standardised(features), cam, boxes)
-        return self.noise(described, torch.full((len(boxes),), number, device=self.device))  # type: ignore[no-any-return]
+        return self.noise(described, torch.full((len(boxes),), number, device=self.device))
 
     def prompt(self, embedding: Embedding, points: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """SAM's masks for points (P, 2), a chunk at a time."""

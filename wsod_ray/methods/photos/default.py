@@ -47,7 +47,7 @@ class DefaultLabeller(CamSamLabeller):
         heat, cells = cam.cpu().numpy(), np.zeros((0, 2), int)
         free = heat > self.settings.cam_threshold
         logits, masks, scores = cam.new_zeros(0, MASK_SIDE, MASK_SIDE), cam.new_zeros(0, GRID, GRID), cam.new_zeros(0)
-        chosen, final = [], np.zeros(0)
+        chosen, final = list[int](), np.zeros(0)
         for total in (min(FIRST_PROMPTS, self.settings.max_prompts), self.settings.max_prompts):
             new = spread_prompts(heat, free, cells, total - len(cells))
             if not len(new):
@@ -96,7 +96,7 @@ def mask_scores(masks: Tensor, quality: Tensor, cam: Tensor, regions: Tensor, fe
     ring = (F.max_pool2d(masks, 7, 1, 3) - F.max_pool2d(masks, 3, 1, 1)).flatten(1)
     contrast = 1 - 0.95 * ring @ firm.flatten() / ring.sum(1).clamp(min=1)
     # One of five sheep has all the parts that the flock has, and a head does not: this separates neighbours.
-    shapes = F.adaptive_avg_pool2d(torch.cat([masks, weighted]), features.shape[:2])
+    shapes = F.adaptive_avg_pool2d(torch.cat([masks, weighted]), (features.shape[0], features.shape[1]))
     looks = F.normalize(shapes.flatten(1) @ features.flatten(0, 1), dim=1)
     likeness = (looks[: len(masks)] * looks[len(masks) :][own]).sum(1).clamp(min=0.05)
     product = inside**2 * peak**3 * likeness**2 * quality * coverage**0.7 * contrast**0.3 * (area / GRID**2) ** 0.1

@@ -64,7 +64,7 @@ class NoiseModel(nn.Module):
 
     def coefficients(self, boxes: Tensor) -> Tensor:
         """(N, FEATURES) -> (N, PARTS). Non-negative with sum 1, or equation 3's rows would not sum to 1."""
-        return self.encoder(boxes).float().softmax(1)  # type: ignore[no-any-return]
+        return self.encoder(boxes).float().softmax(1)
 
     def transitions(self, coefficients: Tensor, classes: Tensor) -> Tensor:
         """(N, 2, 2): entry (i, j) is the probability that a box labelled i is really j."""
@@ -94,7 +94,7 @@ def anchor_boxes(cam: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
         base = whole.repeat(PER_REGION, 1)
         sides = base[:, 2:] - base[:, :2]
         centres = (base[:, :2] + base[:, 2:]) / 2 + shift * sides * torch.randn_like(sides)
-        sides = sides * torch.lerp(*cam.new_tensor([smallest, largest]).log(), torch.rand_like(sides)).exp()
+        sides = sides * smallest * (largest / smallest) ** torch.rand_like(sides)
         return torch.cat([centres - sides / 2, centres + sides / 2], 1).clamp(0, 1)
 
     boxes = torch.cat(
@@ -125,7 +125,7 @@ def fit_noise_model(
             weight.clamp(max=0).square().sum() for weight in (*model.encoder.parameters(), model.decoder.weight)
         )
         error = (model.decoder(coefficients) - batch).square().sum(1).mean()
-        return error + SPARSITY_WEIGHT * divergence.sum() + NEGATIVITY_WEIGHT * negativity  # type: ignore[no-any-return]
+        return error + SPARSITY_WEIGHT * divergence.sum() + NEGATIVITY_WEIGHT * negativity
 
     trainer.fit(
         "refinement: parts", nn.ModuleList([model.encoder, model.decoder]), reconstruction_loss, 3 * steps, 1e-2, 0

@@ -9,7 +9,7 @@ from wsod_ray.methods.gradcam import activation_maps
 from wsod_ray.methods.photos.base import CamSamLabeller, Found
 from wsod_ray.methods.photos.heads import Heads
 from wsod_ray.methods.photos.photo import Photo
-from wsod_ray.methods.photos.regions import boxes_of, regions_of
+from wsod_ray.methods.photos.regions import GRID, boxes_of, regions_of
 from wsod_ray.methods.sam import MASK_SIDE, Embedding
 from wsod_ray.settings import Settings
 
@@ -24,7 +24,7 @@ class _OnFeatures(nn.Module):
         self.features, self.heads = nn.Identity(), heads
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.heads(self.features(features.clone()).permute(0, 2, 3, 1))  # type: ignore[no-any-return]
+        return self.heads(self.features(features.clone()).permute(0, 2, 3, 1))
 
 
 class PaperLabeller(CamSamLabeller):
@@ -48,7 +48,7 @@ class PaperLabeller(CamSamLabeller):
         for three, quality in self.prompt(embedding, points) if len(points) else ():
             best_quality, best = quality.max(1)
             own = three[torch.arange(len(three)), best]
-            masks = F.adaptive_avg_pool2d((own > 0).float(), cam.shape)
+            masks = F.adaptive_avg_pool2d((own > 0).float(), GRID)
             inside = (masks * cam).sum((1, 2)) / masks.sum((1, 2)).clamp(min=1e-6)
             # The paper ranks no boxes, but average precision needs an order.
             logits, scores = torch.cat([logits, own]), torch.cat([scores, best_quality * inside])
