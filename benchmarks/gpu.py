@@ -26,7 +26,7 @@ DIAMETER = 108
 PARTICLES = Settings(diameter=f"{DIAMETER}px", backbone="resnet18.random")
 PHOTOS = Settings(
     **PRESETS["cam-sam", "default"]
-    | {"method": "cam-sam", "backbone": "vit_small_patch14_reg4_dinov2.random", "steps": 60}
+    | {"method": "cam-sam", "backbone": "vit_small_patch14_reg4_dinov2.random", "steps": 60, "max_prompts": 10}
 )
 
 

@@ -18,6 +18,7 @@ from wsod_ray.io.listing import Root
 from wsod_ray.io.rows import Row
 from wsod_ray.io.run import Run
 from wsod_ray.io.simulated import write_simulated
+from wsod_ray.methods.photos.base import MIN_CLEAN
 from wsod_ray.records import Image
 from wsod_ray.settings import Settings
 from wsod_ray.simulation import simulate
@@ -65,7 +66,7 @@ def masks(data, folder):
     print_table(["coco/val", "Mask AP50", "Box AP50", "Seconds"], [["tags given", by_mask.AP50, by_box.AP50, seconds]])
 
 
-def refinement(data, folder, split="voc/val", count=40):
+def refinement(data, folder, split="voc/test", count=40):
     """True and false boxes of the paper preset that each refinement keeps. `confidence` is set to IDNR's recall."""
     model = fitted(data, folder, "paper")
     out, labeller = folder / f"paper-{split[4:]}", load(model, refine="none")
@@ -96,7 +97,7 @@ def refinement(data, folder, split="voc/val", count=40):
                     values.append(labeller.clean(features, cam, corners, number, kind).numpy())
     outcome, (idnr, confidence) = np.concatenate(outcomes), map(np.concatenate, clean.values())
     hits = np.sort(confidence[outcome == HIT])[::-1]
-    kept = {"none": outcome < 2, "idnr": idnr >= 0.5}
+    kept = {"none": outcome < 2, "idnr": idnr >= MIN_CLEAN["idnr"]}
     kept["confidence"] = confidence >= hits[(kept["idnr"] & (outcome == HIT)).sum() - 1]
     table = [
         [
@@ -110,7 +111,6 @@ def refinement(data, folder, split="voc/val", count=40):
         for name, own in kept.items()
     ]
     print_table([f"{count} photos of {split}", "True boxes", "% kept", "False boxes", "% kept"], table)
-    return outcome, idnr
 
 
 def speed(data, folder, count=4):

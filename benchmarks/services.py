@@ -138,7 +138,9 @@ class RayCluster(contextlib.AbstractContextManager):
             "cluster_name": "simulated",
             "max_workers": sum(each["max_workers"] for each in node_types.values()),
             "idle_timeout_minutes": 0.1,
-            "provider": provider | dict.fromkeys(flags, True) | {"head_node_id": FAKE_HEAD_ID, "gcs_address": self.address},
+            "provider": provider
+            | dict.fromkeys(flags, True)
+            | {"head_node_id": FAKE_HEAD_ID, "gcs_address": self.address},
             "head_node_type": HEAD_TYPE,
             "available_node_types": {
                 name: {"node_config": {}, "min_workers": 0, **each}

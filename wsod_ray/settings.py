@@ -60,11 +60,11 @@ class Settings:
     fine_tune: bool = setting(False, "Fine-tune the backbone on all classes at once.", PHOTOS, fit=True)
     class_threshold: float = setting(0.1, "Without tags, look for classes this likely.", PHOTOS, ge=0, le=1)
     cam_threshold: float = setting(0.55, "The CAM's level from which SAM is prompted.", PHOTOS, gt=0, lt=1)
-    max_prompts: int = setting(10, "The most prompts for one class in one photo.", PHOTOS, ge=1)
+    max_prompts: int = setting(8, "The most prompts for one class in one photo.", PHOTOS, ge=1)
     max_overlap: float = setting(0.5, "The IoU from which two boxes are duplicates.", PHOTOS, gt=0, le=1)
     refine: Literal["none", "confidence", "idnr"] = setting("none", "How noisy boxes are rejected.", PHOTOS)
     min_clean: float | None = setting(
-        None, "Reject boxes less likely clean; else 0.5, or 0.8 for confidence.", PHOTOS, ge=0, le=1
+        None, "Reject boxes less likely clean; else 0.3, or 0.8 for confidence.", PHOTOS, ge=0, le=1
     )
     cam: Literal["grad-cam++", "grad-cam", "cam"] = setting("grad-cam++", "Paper preset: the kind of CAM.", PHOTOS)
     grid_spacing: int = setting(15, "Paper preset: pixels between prompts.", PHOTOS, ge=1)

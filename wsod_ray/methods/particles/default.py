@@ -45,7 +45,7 @@ class DefaultLabeller(DenseLabeller):
 
         def own_picks(views: int) -> SortedPicks:
             picks = sort_picks(network.folded(trainer.dtype), atlas, views)
-            if not len(picks.sure) or not len(picks.false):
+            if not len(picks.likely) or not len(picks.false):
                 raise InputError(
                     "nothing sets the present patches apart from the absent; check --diameter and the labels"
                 )

@@ -20,7 +20,7 @@ TARGET_SIGMA = 3.0  # pixels
 OWN_AREA = 12  # pixels around a pick in which no other particle can be centred
 PRESENT_BACKGROUND_WEIGHT = 0.3  # a present patch may still hide particles that the picks missed
 RATE = 2e-3
-JUDGE_BATCH = (64, 32)  # crops of sure picks and of false ones
+JUDGE_BATCH = (64, 32)  # crops of likely picks and of false ones
 JUDGE_SIGMA = 4.0  # pixels of offset over which the judge's target falls
 
 
@@ -31,9 +31,9 @@ def picks_loss(
     ignored: Tensor | None = None,
     batch: int = BATCH,
 ) -> Callable[[], Tensor]:
-    """The loss that fits a dense map to a small Gaussian on each sure pick. ignored: (K, 4) areas with no label."""
-    target = _bumps(picks.sure, picks.heights, atlas.pixels)
-    own = _bumps(picks.sure, torch.ones_like(picks.heights), atlas.pixels)
+    """The loss that fits a dense map to a small Gaussian on each likely pick. ignored: (K, 4) areas with no label."""
+    target = _bumps(picks.likely, picks.heights, atlas.pixels)
+    own = _bumps(picks.likely, torch.ones_like(picks.heights), atlas.pixels)
     in_present = atlas.area_of(grown(atlas.patches[atlas.present], MARGIN * DIAMETER))
     weight = torch.where(in_present & (own == 0), PRESENT_BACKGROUND_WEIGHT, 1.0)
     unknown = _bumps(picks.doubtful, torch.ones_like(picks.doubtful[:, 0]), atlas.pixels) > 0.004
@@ -44,7 +44,7 @@ def picks_loss(
         patches = choose(atlas.patches, batch)
         centres = torch.lerp(patches[:, :2], patches[:, 2:], uniform(0, 1, batch, 2, like=patches))
         # Half the windows are on picks and a quarter on the worst false ones. The rest stay anywhere.
-        for aims, start, count in ((picks.sure, 0, batch // 2), (picks.hard_negatives(1), batch // 2, batch // 4)):
+        for aims, start, count in ((picks.likely, 0, batch // 2), (picks.hard_negatives(1), batch // 2, batch // 4)):
             if len(aims):
                 centres[start : start + count] = choose(aims, count) + uniform(-8, 8, count, 2, like=centres)
         windows, points = random_windows(atlas.pixels, centres, WINDOW)
@@ -82,15 +82,15 @@ def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: T
     hard = picks.hard_negatives(3)
 
     def loss() -> Tensor:
-        sure = torch.randint(len(picks.sure), JUDGE_BATCH[:1], device=hard.device)
-        chosen = torch.cat([picks.sure[sure], choose(hard, JUDGE_BATCH[1])])
+        likely = torch.randint(len(picks.likely), JUDGE_BATCH[:1], device=hard.device)
+        chosen = torch.cat([picks.likely[likely], choose(hard, JUDGE_BATCH[1])])
         crops, points = random_windows(atlas.pixels, chosen + 1.5 * torch.randn_like(chosen), CROP)
         masks = CROP / 2 + 2.5 * torch.randn_like(chosen)
         sigmas = DIAMETER / 2 * uniform(-0.8, 0.2, len(chosen), 1, 1, 1, like=chosen).exp()
         corner, right, down = points[:, 0, 0], points[:, 0, 1], points[:, 1, 0]
         in_atlas = corner + (masks[:, :1] - 0.5) * (right - corner) + (masks[:, 1:] - 0.5) * (down - corner)
         target = torch.exp(-(in_atlas - chosen).square().sum(1) / (2 * JUDGE_SIGMA**2))
-        target *= F.pad(picks.heights[sure], (0, JUDGE_BATCH[1]))
+        target *= F.pad(picks.heights[likely], (0, JUDGE_BATCH[1]))
         return F.binary_cross_entropy_with_logits(judge(masked(crops, masks, sigmas)).flatten(), target)
 
     trainer.fit("mask judge", judge, loss, steps, RATE)

@@ -26,7 +26,11 @@ from wsod_ray.settings import Settings
 PHOTOS_AT_ONCE = {"cpu": 1, "cuda": 16}
 REFINEMENT_PHOTOS = 600
 MAX_GUESSED_CLASSES = 5
-MIN_CLEAN = {"none": 0.0, "confidence": 0.8, "idnr": 0.5}
+MIN_CLEAN = {
+    "none": 0.0,
+    "confidence": 0.8,
+    "idnr": 0.3,
+}  # at the paper's 0.5, IDNR also rejects a third of the true boxes
 
 
 @dataclass(frozen=True)
