@@ -155,19 +155,15 @@ def test_a_box_follows_its_object_through_tiles_and_views(seed, height, width):
     centre = np.random.default_rng(seed).uniform(40, [width - 40, height - 40])
     micrograph = simulate(0, (height, width), centres=centre[None], debris=0, noise=0.01)
     marks = Marks(objects(micrograph.boxes), np.zeros((0, 4)), np.zeros((0, 2)))
-    views = [particle_view(each, 128)[0] for each in make_samples(Image(micrograph.pixels), marks, FACTS, DIAMETER)]
+    views = [particle_view(each, 128) for each in make_samples(Image(micrograph.pixels), marks, FACTS, DIAMETER)]
     (photo,) = make_samples(Image(micrograph.pixels), marks, FACTS | {"photo_side": 400}, None)
-    for view in [*views, photo_view(photo)[0]]:
+    for view, known in [*views, photo_view(photo)]:
         for x0, y0, x1, y1 in view.boxes.round().long().tolist():
-            if (
-                min(x0, y0) >= 0
-                and x1 <= view.pixels.shape[2]
-                and y1 <= view.pixels.shape[1]
-                and view.pixels[0, y0:y1, x0:x1].all()
-            ):
-                box, quarter = view.pixels[0, y0:y1, x0:x1], (x1 - x0) // 4
-                corners = box[:: len(box) - 1, :: box.shape[1] - 1]
-                assert box[quarter:-quarter, quarter:-quarter].mean() > corners.mean() + box.std()
+            if min(x0, y0) >= 0 and known[y0:y1, x0:x1].sum() == (y1 - y0) * (x1 - x0):
+                box = view.pixels[0, y0:y1, x0:x1]
+                rows, columns = (box > box.max() * 0.3 + box.min() * 0.7).nonzero().float().mean(0) + 0.5
+                assert [rows, columns] == pytest.approx([(y1 - y0) / 2, (x1 - x0) / 2], abs=0.06 * len(box))
+                assert box.std() > 0.3
 
 
 def test_a_reservoir_reads_a_small_set_once_and_streams_a_large_one():

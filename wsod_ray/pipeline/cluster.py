@@ -140,6 +140,10 @@ class _Redacting(logging.Formatter):
         return storage.redact(super().format(record))
 
 
+def _log_notice(data: dict[str, Any], *_: Any, **__: Any) -> None:
+    logging.getLogger("ray").warning("\n".join(data["lines"]))
+
+
 @contextmanager
 def _native_errors_to(file: Any) -> Iterator[None]:
     """Ray's core writes to the terminal past Python, and Ray Data's actors always draw a false alarm from it."""
@@ -172,10 +176,14 @@ def ray_log(url: str, *libraries: str) -> Iterator[None]:
         before = [(logger.handlers, logger.propagate) for logger in loggers]
         for logger in loggers:
             logger.handlers, logger.propagate = [handler], False
+        # Notices from the nodes, such as of a lost worker, are printed without a logger.
+        worker: Any = importlib.import_module("ray._private.worker")
+        printer, worker.print_to_stdstream = worker.print_to_stdstream, _log_notice
         try:
             with _native_errors_to(handler.stream):
                 yield
         finally:
+            worker.print_to_stdstream = printer
             for logger, (handlers, propagate) in zip(loggers, before, strict=True):
                 logger.handlers, logger.propagate = handlers, propagate
             handler.close()

@@ -6,10 +6,9 @@ Finished trials are files in the run folder. They are what a restarted sweep res
 import tempfile
 import uuid
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from wsod_ray.io import storage
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.labelled import LabelledImages
 from wsod_ray.io.run import Run
@@ -62,6 +61,8 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
 
+    from wsod_ray.pipeline.recorder import Recorder
+
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     done, settings = load_trials(job.run), sweep.reader.settings
     search = OptunaSearch(
@@ -85,29 +86,11 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
                 Run(run.path(folder)).save_model(model)
             tune.report(figures | {"share": share, "model": folder})
 
-    class Recorder(tune.Callback):
-        def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-            result = trial.last_result
-            figures = {key: result[key] for key in ("objective", "score_threshold", "seconds_per_image")}
-            self.record(
-                Trial(
-                    len(done),
-                    trial.config,
-                    "finished" if result["share"] == 1 else "stopped",
-                    **figures,
-                    model=result["model"] or None,
-                )
-            )
-
-        def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-            error = trial.get_error()
-            self.record(Trial(len(done), trial.config, "failed", error=storage.reason(getattr(error, "cause", error))))
-
-        def record(self, trial: Trial) -> None:
-            job.fence.check()
-            save_trial(run, trial)
-            done.append(trial)
-            job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
+    def record(trial: Trial) -> None:
+        job.fence.check()
+        save_trial(run, replace(trial, number=len(done)))
+        done.append(trial)
+        job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
 
     job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
     # A trial fits in its own process and asks Ray for nothing more, so no trial can wait for another's cores.
@@ -135,7 +118,7 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
                 max_concurrent_trials=most,
                 reuse_actors=True,
             ),
-            run_config=tune.RunConfig(name=name, storage_path=scratch, callbacks=[Recorder()], verbose=0),
+            run_config=tune.RunConfig(name=name, storage_path=scratch, callbacks=[Recorder(record)], verbose=0),
         ).fit()
 
 

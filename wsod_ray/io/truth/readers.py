@@ -21,6 +21,10 @@ from wsod_ray.records import Array
 
 PARTICLE = "particle"
 CLASS_LISTS = ("classes.txt", "obj.names")
+STAR_NAMES = ["rlnMicrographName", "rlnMicrographCoordinates"]
+# starfile takes any quote inside a quoted name for its end, so these are hidden from it as private characters.
+QUOTED = r"""(?<!\S)(['"])(.*?)\1(?!\S)"""
+HIDE, SHOW = str.maketrans("'\"#", "\ue000\ue001\ue002"), str.maketrans("\ue000\ue001\ue002", "'\"#")
 STAR_SUFFIX = r"_(autopick|manualpick|manual|pick|coords?)$"
 
 
@@ -213,11 +217,14 @@ def _star_tables(source: Source) -> list[Any]:
 
     with tempfile.TemporaryDirectory() as folder:  # starfile takes only paths
         path = Path(folder, "truth.star")
-        path.write_text(source.text().replace("\r\n", "\n"), encoding="utf-8")
-        blocks = starfile.read(
-            path, always_dict=True, parse_as_string=["rlnMicrographName", "rlnMicrographCoordinates"]
-        )
-    return [block for block in blocks.values() if not isinstance(block, dict)]
+        text = re.sub(QUOTED, lambda found: f'"{found[2].translate(HIDE)}"', source.text().replace("\r\n", "\n"))
+        path.write_text(text, encoding="utf-8")
+        blocks = starfile.read(path, always_dict=True, parse_as_string=STAR_NAMES)
+    tables = [block for block in blocks.values() if not isinstance(block, dict)]
+    for table in tables:
+        for name in table.columns.intersection(STAR_NAMES) if len(table) else ():
+            table[name] = table[name].str.translate(SHOW)
+    return tables
 
 
 def _cbox(source: Source) -> Iterator[Marked]:

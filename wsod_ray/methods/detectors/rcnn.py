@@ -111,8 +111,9 @@ def build_rcnn(settings: Settings, facts: Mapping[str, Any], pretrained: bool, f
         {"training": 300, "testing": 3 * PROPOSALS},
         {"training": 100, "testing": PROPOSALS if particles else 300},
     )
+    overlap = 0.4 if particles and not for_training else 0.7  # few proposals for each, so that a crowd has room
     head = low(RPNHead(width, anchors.num_anchors_per_location()[0]))
-    proposer = RegionProposalNetwork(anchors, head, 0.7, 0.3, 128, 0.5, *counts, nms_thresh=0.7)
+    proposer = RegionProposalNetwork(anchors, head, 0.7, 0.3, 128, 0.5, *counts, nms_thresh=overlap)
     proposer.score_thresh = 0.0 if for_training else MIN_OBJECTNESS
     masks = {}
     if facts["masks"]:
