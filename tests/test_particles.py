@@ -282,3 +282,12 @@ def test_a_wrong_size_is_caught(connected, fitted, training_set, tmp_path):
     )
     assert Diameter.parse(status.measured_diameter).px == pytest.approx(DIAMETER, rel=0.15)
     assert f"fit again with --diameter {status.measured_diameter}" in str(status)
+
+
+def test_stain_that_clips_to_black_hides_no_particle(labeller):
+    centres = np.array([[60.0, 60], [130, 70], [90, 130], [400, 400]])
+    pixels = simulate(13, centres=centres, debris=0).as_bytes()
+    rows, columns = np.ogrid[:512, :512]
+    near = np.min([np.hypot(columns - x, rows - y) for x, y in centres], 0) < 24
+    pixels[(rows**6.0 + columns**6.0 < 200**6) & ~near] = 0
+    assert labeller.prepare(Image(pixels)).specimen is None

@@ -44,10 +44,11 @@ def list_files(images: Paths, known_root: str | None = None) -> tuple[Root, pa.T
     if len(given) == 1 and given[0].lower().endswith(".txt"):
         folder, lines = given[0].rpartition("/")[0], map(str.strip, storage.read_text(given[0]).splitlines())
         given = [_relative_to(folder, line) for line in lines if line]
-    if len(given) == 1 and _is_folder(given[0]):
-        root, files = Root(given[0]), _images_in(given[0])
-    else:
-        root, files = _under_shared_root(given, known_root)
+    with storage.as_input(shown):
+        if len(given) == 1 and _is_folder(given[0]):
+            root, files = Root(given[0]), _images_in(given[0])
+        else:
+            root, files = _under_shared_root(given, known_root)
     if not len(files):
         raise InputError(f"{shown} holds no images; give a folder with MRC, TIFF, PNG or JPEG files")
     if known_root is not None and root.public != known_root:

@@ -26,6 +26,8 @@ from wsod_ray.units import Diameter, diameter_for
 FORMAT_VERSION = 1
 REPORT = "report.html"
 SHOWN_IMAGES = 24  # in the report; their activation maps are kept
+CHECKPOINT = "checkpoint.safetensors"
+RESULTS = ("model", "labels", "trials", "rounds", CHECKPOINT)
 OWN_BEFORE_RECORD = ("lock", "logs")  # a job killed at its start leaves only these
 
 
@@ -49,7 +51,9 @@ class Run:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         run = cls(path)
-        if run.record_if_there() is None:
+        with storage.as_input(run.url):
+            record = run.record_if_there()
+        if record is None:
             raise InputError(f"{run} is no run, since it has no {RUN_MARKER}; give the --out folder of a run")
         return run
 
@@ -76,6 +80,10 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         return self.record_if_there() or {}
+
+    def record_with_results(self) -> dict[str, Any]:
+        """Empty while the run holds nothing but its settings: after a refusal, the same --out takes corrected ones."""
+        return self.record() if set(storage.names_in(self.url)) & set(RESULTS) else {}
 
     def update_record(self, **changes: Any) -> None:
         self.write_json(
@@ -126,9 +134,8 @@ class Run:
         return card
 
     def model_settings(self) -> dict[str, Any]:
-        """What `--model` takes from this run: the settings that it labelled with, or those that its sweep chose."""
-        record = self.record()
-        return dict(self.finished_card()["settings"] if "space" in record["inputs"] else record["settings"])
+        """What `--model` takes from this run: the settings that it labelled with, which may not be the fit's."""
+        return dict(self.finished_card()["settings"] | self.record()["settings"])
 
     def load_model(self) -> Model:
         card = self.finished_card()

@@ -6,7 +6,8 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
@@ -115,14 +116,24 @@ def read_if_there(url: str) -> bytes | None:
         return None
 
 
-def read_input(path: str) -> bytes:
-    """A file that the user named."""
+@contextmanager
+def as_input(path: str) -> Iterator[None]:
+    """Around the first use of a path that the user named: if storage refuses it, that is bad input."""
     try:
-        return read(locate(path))
+        yield
     except FileNotFoundError as error:
         raise InputError(f"{redact(path)} does not exist; check the path") from error
-    except OSError as error:
-        raise InputError(f"{redact(path)} cannot be read: {reason(error)}") from error
+    except Exception as error:
+        if isinstance(error, OSError) or type(error).__module__.startswith(("botocore", "aiohttp")):
+            raise InputError(
+                f"{redact(path)} cannot be opened: {reason(error)}; check the path and your access"
+            ) from error
+        raise
+
+
+def read_input(path: str) -> bytes:
+    with as_input(path):
+        return read(locate(path))
 
 
 def read_text(path: str) -> str:

@@ -37,17 +37,14 @@ def output_run(out: Any) -> Run:
         raise InputError(
             f"--out {out} lies in the job's uploaded folder, which Ray deletes; give an absolute path or a URL"
         )
-    try:
+    with storage.as_input(run.url):
         run.check_is_ours()
-    except OSError as error:
-        raise InputError(f"{run} cannot be opened: {storage.reason(error)}") from error
     return run
 
 
 def check_same(run: Run, identity: Mapping[str, Any]) -> None:
     """`identity` is all that decides a run's results: its settings, and digests of its inputs."""
-    record = run.record_if_there()
-    if record is None:
+    if not (record := run.record_with_results()):
         return
     for name, value in identity["settings"].items():
         if (before := record["settings"].get(name, value)) != value:
@@ -63,8 +60,9 @@ def held(run: Run, identity: Mapping[str, Any]) -> Iterator[Lease]:
     check_same(run, identity)
     with Lease(run) as lease:
         check_same(run, identity)  # another job may have begun and ended meanwhile
-        if run.record_if_there() is None:
+        if not run.record_with_results():
             run.update_record(**identity)
+            storage.remove(run.path("manifest.parquet"))
         yield lease
 
 

@@ -80,7 +80,7 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
             raise InputError(
                 f"--method {settings.method} learns from {needed}; give such a table, or leave --method out"
             )
-    root, files = list_files(images, run.record().get("images"))
+    root, files = list_files(images, run.record_with_results().get("images"))
     reader = Reader(root, settings)
     entries = find_entries(root, files, settings.stack == "slices", run.manifest().table)
     if not len(entries):
@@ -97,7 +97,7 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
         inputs = inputs | {"sam": _checkpoint_version(settings.sam)}
     identity = {"images": root.public, "settings": settings.as_dict(), "inputs": inputs}
     check_same(run, identity)
-    if run.record_if_there() is None:
+    if not run.record_with_results():
         _try_some(
             reader,
             as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed),

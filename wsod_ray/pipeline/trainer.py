@@ -13,12 +13,12 @@ from tensorboardX import SummaryWriter
 from torch import Tensor, nn
 
 from wsod_ray.io import storage
+from wsod_ray.io.run import CHECKPOINT
 from wsod_ray.methods.device import describe
 from wsod_ray.methods.training import Stage, Trainer
 from wsod_ray.pipeline.fitting import POLL_SECONDS, Worker
 from wsod_ray.records import Model
 
-CHECKPOINT = "checkpoint.safetensors"
 CHECKPOINT_SECONDS = 10.0  # or twenty times what the last one took, if that is longer
 LOG_STEPS = 10
 

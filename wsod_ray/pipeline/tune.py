@@ -89,9 +89,8 @@ def tune(
     sweep = _plan(run, source, images, truth, labels, space, chosen)
     scored_by = {"truth": sweep.truth.digest()} if sweep.truth else {"labels": sweep.labels.digest()}
     inputs = {"model": source.finished_card()["digest"], "space": repr(sorted(sweep.space.items())), **scored_by}
-    with held(
-        run, {"images": sweep.reader.root.public, "settings": sweep.reader.settings.as_dict(), "inputs": inputs}
-    ) as lease:
+    fixed = {name: value for name, value in sweep.reader.settings.as_dict().items() if name not in sweep.space}
+    with held(run, {"images": sweep.reader.root.public, "settings": fixed, "inputs": inputs}) as lease:
         if len(results.load_trials(run)) < wanted:
             with on_ray(lease, resources, {"IMAGES": sweep.reader.root.url, "--model": source.url}, "tune") as job:
                 run_trials(job, sweep, wanted)
@@ -105,7 +104,7 @@ def _plan(run: Run, source: Run, images: Paths, truth: Any, labels: Any, written
     if written is None:
         written = {name: values for name, values in default_space(settings).items() if name not in chosen}
     space = parse_space(written if isinstance(written, dict) else configuration.read_yaml(os.fspath(written)), settings)
-    root, files = list_files(images, run.record().get("images"))
+    root, files = list_files(images, run.record_with_results().get("images"))
     entries = find_entries(root, files, settings.stack == "slices", Manifest.empty().table)
     classes = [settings.name] if "diameter" in card["facts"] else source.classes()
     known, cheap = None, tables.Labels()
@@ -180,7 +179,7 @@ def _conclude(run: Run, sweep: Sweep) -> Tuned:
         {"diameter": vars(diameter_for(model.facts, model.settings, tuned.diameter))} if tuned.diameter else {}
     )
     run.save_model(replace(model, settings=tuned.as_dict(), score_threshold=best.score_threshold, facts=facts))
-    run.update_record(score_threshold=best.score_threshold)
+    run.update_record(score_threshold=best.score_threshold, settings=tuned.as_dict())
     current = {key: getattr(settings, key) for key in sweep.space}
     before = next(
         (trial.objective for trial in trials if trial.state == "finished" and trial.settings == current), None

@@ -7,7 +7,7 @@ from wsod_ray.records import Array
 
 PROBES = 256  # pixels looked at along a row or column
 MIN_BAR = 1.0  # diameters; a shorter run of saturated pixels may be part of a particle
-BAR_FILL = 0.85  # of its bounding box; stain and holes that saturate are not so rectangular
+PANEL_FILL = 0.6  # a label's panel has letters cut out of it
 
 
 def content_window(pixels: Array) -> tuple[slice, slice]:
@@ -51,15 +51,18 @@ def overlay_boxes(saturated: Array, diameter: float) -> list[tuple[slice, slice]
     parts, _ = ndimage.label(saturated)
     spans = ndimage.find_objects(parts)
     boxes = []
-    for rows, columns in spans:
+    for number, (rows, columns) in enumerate(spans, 1):
         height, width = rows.stop - rows.start, columns.stop - columns.start
         if max(height, width) < MIN_BAR * diameter:
             continue
-        filled = ndimage.binary_fill_holes(saturated[rows, columns])  # a label's panel has letters cut out of it
-        if filled.mean() >= BAR_FILL or (width > 4 * height and filled.mean(1).max() == 1):  # a bar may have end ticks
-            boxes.append(
-                _with_lettering((rows, columns), spans, reach=max(width / 2, 4 * height) if width > 4 * height else 0)
-            )
+        own = parts[rows, columns] == number
+        # Stain and holes saturate too, and may surround particles. But they have no four straight edges.
+        is_panel = (
+            own.mean() >= PANEL_FILL and min(edge.mean() for edge in (own[0], own[-1], own[:, 0], own[:, -1])) >= 0.9
+        )
+        is_bar = width > 4 * height and own.all(1).any() and own[:, 0].mean() >= 0.9 and own[:, -1].mean() >= 0.9
+        if is_panel or is_bar:
+            boxes.append(_with_lettering((rows, columns), spans, reach=max(width / 2, 4 * height) if is_bar else 0))
     return boxes
 
 
