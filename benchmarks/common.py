@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,12 @@ def workspace(keep=None):
         yield folder
 
 
+def peak_megabytes(process):
+    """Linux's own high-water mark, so that no peak falls between two looks."""
+    mark = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(mark[1]) * 1024 / 1e6 if mark else 0.0
+
+
 def timed(*command, ok=(0,)):
     """Run a command. Returns its seconds, and the peak resident megabytes of its largest process and of all."""
     peaks = [0.0, 0.0]
@@ -42,22 +49,21 @@ def timed(*command, ok=(0,)):
         ended = threading.Event()
 
         def watch():
-            while not ended.wait(0.5):
-                with contextlib.suppress(psutil.Error):
+            while not ended.wait(0.25):
+                with contextlib.suppress(psutil.Error, OSError):
                     own = psutil.Process(process.pid)
-                    sizes = [each.memory_info().rss / 1e6 for each in (own, *own.children(recursive=True))]
-                    peaks[:] = max(peaks[0], *sizes), max(peaks[1], sum(sizes))
+                    family = (own, *own.children(recursive=True))
+                    total = sum(each.memory_info().rss for each in family) / 1e6
+                    peaks[:] = max(peaks[0], *map(peak_megabytes, family)), max(peaks[1], total)
 
         threading.Thread(target=watch, daemon=True).start()
-        _, status, usage = os.wait4(process.pid, 0)
+        process.wait()
         seconds = time.perf_counter() - began
         ended.set()
-        process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode not in ok:
             output.seek(0)
             raise RuntimeError(output.read())
-    largest = max(peaks[0], usage.ru_maxrss / 1e3)
-    return seconds, largest, max(largest, peaks[1])
+    return seconds, *peaks
 
 
 def wsod(*arguments):

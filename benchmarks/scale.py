@@ -43,12 +43,12 @@ def large_frames(folder, count=3):
     return [folder / f"frame-{seed}.mrc" for seed in range(count)]
 
 
-def small_images(folder, side):
-    for seed in range(40):
+def small_images(folder, side, count=40):
+    for seed in range(count):
         Image.fromarray(simulate(seed, (side, side), particles=1, debris=0).as_bytes()).save(
-            folder / f"small-{seed}.png"
+            folder / f"small-{side}-{seed}.png"
         )
-    return [folder / f"small-{seed}.png" for seed in range(40)]
+    return [folder / f"small-{side}-{seed}.png" for seed in range(count)]
 
 
 def steady_rate(commits):
@@ -56,6 +56,13 @@ def steady_rate(commits):
     times, counts = np.array(sorted(commits)).T
     first, last = len(times) // 5, 4 * len(times) // 5
     return counts[first + 1 : last + 1].sum() / (times[last] - times[first])
+
+
+def steady_rate_of(run):
+    states = run.shard_states().items()
+    return steady_rate(
+        [(os.path.getmtime(run.path(f"labels/shard-{number:06}.parquet")), state.images) for number, state in states]
+    )
 
 
 def bare(model, run, shards):
@@ -67,7 +74,8 @@ def bare(model, run, shards):
     labeller, manifest, commits = load(model, diameter="108px"), run.manifest(), []
     worker = ShardLabeller(labeller, Reader(Root(run.record()["images"]), labeller.settings), 8)
     for number in shards:
-        commits.append((len(list(worker.rows(as_entries(manifest.shard(number))))), time.time())[::-1])
+        count = len(list(worker.rows(as_entries(manifest.shard(number)))))
+        commits.append((time.time(), count))
     return commits
 
 
@@ -84,12 +92,7 @@ def throughput(model, folder):
         run.url,
     )
     states, cores = run.shard_states(), psutil.cpu_count()
-    through_ray = steady_rate(
-        [
-            (os.path.getmtime(run.path(f"labels/shard-{number:06}.parquet")), state.images)
-            for number, state in states.items()
-        ]
-    )
+    through_ray = steady_rate_of(run)
     with multiprocessing.get_context("spawn").Pool(cores) as pool:
         parts = pool.starmap(bare, [(model, run, list(states)[start::cores]) for start in range(cores)])
     alone = steady_rate([commit for part in parts for commit in part])
