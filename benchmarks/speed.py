@@ -28,7 +28,7 @@ def topaz_command(folder):
 
 
 def against_topaz(demo, folder):
-    """File to picks, on all cores, less each side's start-up. At 5x binning Topaz's particles are 22 px; ours are 20."""
+    """File to picks, on all cores, less each side's start-up. Topaz bins 5x, to 22 px a particle; we to 20."""
     frames, topaz = (
         sorted(copies(large_frames(folder), folder / "many-frames", OUR_FRAMES).rglob("*.mrc")),
         topaz_command(folder),

@@ -3,7 +3,7 @@
 const $ = (id) => document.getElementById(id);
 const token = new URLSearchParams(location.search).get("token");
 const TASKS = {
-  presence: ["Is there a particle?", "Answer for the bright square. The dashed circle is the expected size."],
+  presence: ["Is there a particle?", "Answer for the bright square. A particle counts if a good part of it shows."],
   points: ["Click every particle", "Click a mark again to remove it. Mark all in the image, or skip it."],
   boxes: ["Draw a box on every object", "Drag to draw, and click a box to remove it. Mark all in the image, or skip it."],
   tags: ["What is in this photo?", "Choose every class that shows, or none. Keys 1 to 9 choose too."],
@@ -134,6 +134,8 @@ function draw() {
     pen.strokeStyle = "#ffd54a";
     const diameter = question.diameter_px * scale;
     circle(diameter / 2 + 8, diameter / 2 + 8, diameter);
+    Object.assign(pen, { fillStyle: pen.strokeStyle, textAlign: "center" });
+    pen.fillText("expected size", diameter / 2 + 8, diameter / 3, diameter * 0.8);
   } else if (state.mode !== "tags") {
     pen.fillStyle = pen.strokeStyle;
     for (const mark of drag?.box ? [...marks, drag.box] : marks) {

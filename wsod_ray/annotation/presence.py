@@ -27,6 +27,7 @@ CONTEXT = 0.6  # diameters shown around a patch
 POOL_IMAGES, POOL_PARTICLE_AREAS = 100, 30_000  # images in play at a time: bounds the memory, and a refit's time
 RANDOM_EVERY = 5  # patches, so that the answers also cover what no fit finds interesting
 REFIT_EVERY = 8  # answers
+MAX_GAIN = 3.0  # of contrast; more would make an empty patch look busy
 MAX_OVERLAP = 0.3  # of a new patch with an earlier one
 
 
@@ -202,7 +203,16 @@ class PresenceSession(Session):
             round(side * scale) for side in (x - margin, y - margin, x + width + margin, y + height + margin)
         )
         view = (left / scale, top / scale, (right - left) / scale, (bottom - top) / scale)
-        picture = encoded(shown.picture.crop((left, top, right, bottom)), quality=92)
+        # Particles often lie in the darkest stain of their micrograph, so each patch gets its own contrast.
+        low, high = np.quantile(
+            np.asarray(shown.picture.crop((x * scale, y * scale, (x + width) * scale, (y + height) * scale))),
+            [0.005, 0.995],
+        ).tolist()
+        gain = min(MAX_GAIN, 215 / max(high - low, 1))
+        crop = shown.picture.crop((left, top, right, bottom)).point(
+            lambda level: 128 + gain * (level - (low + high) / 2)
+        )
+        picture = encoded(crop, quality=92)
         return Question(shown.entry.image, box, view, picture, shown.pixel_size_nm, shown.diameter_px)
 
     def record_of(self, question: Question, value: Any) -> dict[str, Any]:

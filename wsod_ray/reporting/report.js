@@ -3,7 +3,7 @@
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const GALLERY_SIZE = 16;
-const PLOT = { left: 46, right: 390, top: 8, bottom: 156 };
+const PLOT = { left: 46, right: 382, top: 8, bottom: 156 };
 let current = 0;
 
 const stop = () => Number($("threshold").value);
@@ -76,15 +76,24 @@ function show(index) {
   drawView();
 }
 
+// Particles often lie in the darkest stain of their micrograph, so each crop gets its own contrast.
+function stretch(pen) {
+  const pixels = pen.getImageData(0, 0, 96, 96);
+  const levels = pixels.data.filter((_, at) => at % 28 === 0 && pixels.data[at + 3]).sort();
+  const [low, high] = [0.01, 0.99].map((share) => levels[Math.floor(share * levels.length)]);
+  pixels.data.forEach((value, at) => at % 4 < 3 && (pixels.data[at] = 15 + ((value - low) * 225) / Math.max(high - low, 30)));
+  pen.putImageData(pixels, 0, 0);
+}
+
 function crop({ index, found: [x0, y0, x1, y1, score, , label] }) {
   const shown = data.pictures[index];
   const scale = shown.image.width / shown.width;
   const side = 1.4 * Math.max(x1 - x0, y1 - y0) * scale;
   const canvas = element("canvas", { width: 96, height: 96 });
-  const pen = canvas.getContext("2d");
+  const pen = canvas.getContext("2d", { willReadFrequently: true });
   pen.imageSmoothingQuality = "high";
-  pen.fillRect(0, 0, 96, 96);
   pen.drawImage(shown.image, ((x0 + x1) * scale - side) / 2, ((y0 + y1) * scale - side) / 2, side, side, 0, 0, 96, 96);
+  if (data.round) stretch(pen);
   const caption = element("figcaption", {}, `${score.toFixed(2)} ${shown.classes[label] || ""}`);
   return element("figure", { title: shown.name, onclick: () => show(index) }, canvas, caption);
 }
