@@ -66,6 +66,7 @@ def test_any_way_of_saving_gives_the_clean_result(
         ("image,x,y,present\na/001.mrc,4,4,1", "no 'width' column"),
         ("image,present\na/001.mrc,1,7", "more cells than columns"),
         ("image,present,present\na/001.mrc,1,0", "two 'present' columns"),
+        ("image,present\nday1/Übersicht.tif,1\nday2/Übersicht.tif,1", "line 3: .* both fit Übersicht.tif"),
         ("a/001.mrc,1", "no header row"),
         ('image,labels\na/001.mrc,"dog\nb/001.mrc,cat\n', "quote"),
         ("image,labels\na/001.mrc,dog\na/001.mrc,", "line 3 gives a/001.mrc no class, but line 2 does"),

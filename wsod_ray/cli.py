@@ -1,6 +1,7 @@
 """The `wsod` command. Each verb parses its arguments, calls the function of the same name, and prints the result."""
 
 import inspect
+import io
 import json
 import logging
 import sys
@@ -250,6 +251,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if warnings := logging.lastResort:
         warnings.setFormatter(logging.Formatter("warning: %(message)s"))
         logging.getLogger("wsod_ray").handlers = [warnings]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="wsod")
     except InputError as error:

@@ -20,7 +20,13 @@ def without_extension(name: str) -> str:
 
 def _loose(name: str) -> str:
     parts = unicodedata.normalize("NFC", name).replace("\\", "/").casefold().split("/")
-    return "/".join(part.strip() for part in parts if part not in ("", "."))
+    return "/".join(" ".join(part.split()) for part in parts if part not in ("", "."))
+
+
+def one_ends_the_other(name: str, other: str) -> bool:
+    """Whether two paths could be one file, seen from different folders."""
+    shorter, longer = sorted((f"/{without_extension(_loose(each))}" for each in (name, other)), key=len)
+    return longer.endswith(shorter)
 
 
 class Names:
@@ -46,8 +52,7 @@ class Names:
         for name in self._by_stem.get(bare.rpartition("/")[2], []):
             own = without_extension(_loose(name))
             same_extension = _loose(name)[len(own) :] == loose[len(bare) :]
-            one_ends_the_other = f"/{own}".endswith(f"/{bare}") or f"/{bare}".endswith(f"/{own}")
-            if one_ends_the_other and (same_extension or loose == bare or any_extension):
+            if one_ends_the_other(name, written) and (same_extension or loose == bare or any_extension):
                 depth = own.count("/") if len(own) <= len(bare) else -1  # the fullest match of the path wins
                 fits[same_extension, depth].append(name)
         best = fits[max(fits)] if fits else []

@@ -15,7 +15,7 @@ import numpy as np
 
 from wsod_ray.errors import InputError
 from wsod_ray.io import storage
-from wsod_ray.io.names import Names
+from wsod_ray.io.names import Names, one_ends_the_other
 from wsod_ray.records import Answers
 
 log = logging.getLogger(__name__)
@@ -119,11 +119,18 @@ def _matched(table: Table, names: Names) -> Iterator[tuple[int, str, dict[str, s
     if not table.rows:
         raise InputError(f"{table.shown} has a header but no rows; add your labels")
     found: dict[str, str | None] = {}
+    spellings: dict[str, str] = {}
     for line, row in table.rows:
         if not row["image"]:
             raise InputError(f"{table.where(line)}: the image's name is missing; fill it in")
         if row["image"] not in found:
             found[row["image"]] = names.find(row["image"], table.where(line))
+            first = spellings.setdefault(found[row["image"]] or row["image"], row["image"])
+            if not one_ends_the_other(first, row["image"]):
+                raise InputError(
+                    f"{table.where(line)}: '{row['image']}' and '{first}' both fit {found[first]}; "
+                    "give the folder that the table's paths start in as IMAGES"
+                )
         if name := found[row["image"]]:
             yield line, name, row
     unmatched = [written for written, name in found.items() if name is None]
