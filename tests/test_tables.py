@@ -37,7 +37,14 @@ def test_the_clean_table(labels_of):
     heading=st.sampled_from([str, str.upper, str.title, " {} ".format, '"{}"'.format]),
     answers=st.sampled_from([("0", "1"), ("no", "Yes"), ("FALSE", "TRUE"), ("0.0", "1.0")]),
     naming=st.sampled_from(
-        [str, str.upper, "./{}".format, lambda name: name[:-4], lambda name: "D:\\em\\" + name.replace("/", "\\")]
+        [
+            str,
+            str.upper,
+            "./{}".format,
+            lambda name: name.replace(" ", "\xa0"),
+            lambda name: name[:-4],
+            lambda name: "D:\\em\\" + name.replace("/", "\\"),
+        ]
     ),
     columns=st.permutations(range(6)),
     rows=st.permutations(ROWS + ROWS[:1]),

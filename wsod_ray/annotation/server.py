@@ -81,8 +81,6 @@ def open_session(
         raise InputError(f"--patch {patch} must lie between 1 and 20 diameters")
     root, files = list_files(images)
     table = find_entries(root, files, settings.stack == "slices", Manifest.empty().table)
-    if not len(table):
-        raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
     names, reader = Names(table["image"].to_pylist()), Reader(root, settings)
     entries = as_entries(table.take(seeded_order(table["image"], settings.seed)))
     if mode == "presence":

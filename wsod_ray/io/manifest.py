@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wsod_ray.errors import InputError
 from wsod_ray.io import storage
 from wsod_ray.io.formats import DECODERS, open_frames
 from wsod_ray.io.images import Entry
@@ -55,6 +56,8 @@ def find_entries(root: Root, files: pa.Table, slices: bool, known: pa.Table) -> 
         new = containers.filter(pc.invert(pc.is_in(containers["file"], parts[-1]["file"].combine_chunks())))
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             parts += pool.map(partial(_contents, root, slices), (Entry(row["file"], **row) for row in new.to_pylist()))
+    if not sum(map(len, parts)):
+        raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
     return pa.concat_tables(parts).sort_by("image")
 
 

@@ -83,8 +83,6 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     root, files = list_files(images, run.record_with_results().get("images"))
     reader = Reader(root, settings)
     entries = find_entries(root, files, settings.stack == "slices", run.manifest().table)
-    if not len(entries):
-        raise InputError(f"the tars in {root.public} hold no images; give MRC, TIFF, PNG or JPEG files")
     cheap = given.labels(entries, root.public) if given else tables.Labels()
     if card:
         cheap = tags.spelt_as(cheap, source.classes()) if source and cheap.tags else cheap
@@ -98,11 +96,8 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     identity = {"images": root.public, "settings": settings.as_dict(), "inputs": inputs}
     check_same(run, identity)
     if not run.record_with_results():
-        _try_some(
-            reader,
-            as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed),
-            card,
-        )
+        some = as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed)
+        _try_some(reader, some[:TRIED_BEFORE_START], _known_diameter(settings, card), must_read=not card)
     return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
 
 
@@ -113,26 +108,27 @@ def _checkpoint_version(url: str) -> str:
     return version
 
 
-def _try_some(reader: Reader, entries: list[Entry], card: dict[str, Any] | None) -> None:
+def _known_diameter(settings: Settings, card: dict[str, Any] | None) -> Diameter | None:
+    if card and "diameter" in card["facts"]:
+        return diameter_for(card["facts"], card["settings"], settings.diameter)
+    return Diameter.parse(settings.diameter) if settings.diameter and settings.diameter != AUTO else None
+
+
+def _try_some(reader: Reader, entries: list[Entry], diameter: Diameter | None, must_read: bool) -> None:
     """Refuse, before Ray starts, what is wrong with the arguments and not with one file: no pixel size, or stacks."""
-    settings, refusals = reader.settings, []
-    for entry in entries[:TRIED_BEFORE_START]:
+    refusals = []
+    for entry in entries:
         try:
             # Decoding could be what kills a process, and that must not be the driver. So only headers are read.
             pixel_size = reader.check_header(entry)
-            if "diameter" in card["facts"] if card else settings.diameter not in (None, AUTO):
-                size = (
-                    diameter_for(card["facts"], card["settings"], settings.diameter)
-                    if card
-                    else Diameter.parse(settings.diameter or "")
-                )
-                size.in_pixels(pixel_size)
+            if diameter:
+                diameter.in_pixels(pixel_size)
             return
         except ImageError as error:
             refusals.append(f"{entry.image}: {error}")
-    about_arguments = [refusal for refusal in refusals if " --" in refusal]
-    if about_arguments or not card:
-        raise InputError((about_arguments or refusals)[0])
+    naming_an_option = [refusal for refusal in refusals if " --" in refusal]
+    if naming_an_option or must_read:
+        raise InputError((naming_an_option or refusals)[0])
 
 
 def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> None:
@@ -147,9 +143,8 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
         if not must_fit:
             run.fix_threshold(settings.score_threshold)
         if not must_fit and not shards:
-            if run.committed_shards() and not storage.exists(
-                run.path(REPORT)
-            ):  # the last job was killed at its very end
+            # The last job may have been killed between its last shard and its report.
+            if run.committed_shards() and not storage.exists(run.path(REPORT)):
                 write_report(run, plan.reader.root)
             return
         storage.remove(run.path(REPORT))  # it is about to be out of date
