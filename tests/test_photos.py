@@ -1,6 +1,6 @@
 """CAM-SAM, with real backbones and a real SAM, on simulated photos of coloured shapes."""
 
-import json
+import argparse
 import re
 
 import numpy as np
@@ -142,7 +142,7 @@ def original_names(state):
         (r"upscale_conv(\d)", lambda found: f"output_upscaling.{3 * int(found[1]) - 3}"),
         (r"upscale_layer_norm", "output_upscaling.1"),
         (r"layer_norm", "norm"),
-        (r"point_embed\.", "point_embeddings."),
+        (r"\.point_embed\.", ".point_embeddings."),
         (r".*shared.*positional_embedding", "prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"),
         (
             r"(mlps\.\d|prediction_head)\.(proj_in|layers\.0|proj_out)",
@@ -171,7 +171,7 @@ def test_both_libraries_agree_on_vit_b_with_the_same_weights(tmp_path):
 
 
 def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
-    torch.save({"weights": json.JSONDecoder()}, tmp_path / "sam.pth")
+    torch.save({"weights": argparse.Namespace()}, tmp_path / "sam.pth")
     with pytest.raises(InputError, match="no plain PyTorch state dict"):
         sam_weights(str(tmp_path / "sam.pth"))
 

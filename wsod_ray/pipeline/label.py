@@ -17,7 +17,7 @@ from wsod_ray.io.status import Status, current_states, status
 from wsod_ray.io.walking import stat
 from wsod_ray.pipeline.job import PathLike, check_same, held, on_ray, output_run
 from wsod_ray.reporting.report import write_report
-from wsod_ray.settings import PHOTOS, Resources
+from wsod_ray.settings import PHOTOS, Resources, Settings
 from wsod_ray.units import AUTO, Diameter, diameter_for
 
 TRIED_BEFORE_START = 8  # images
