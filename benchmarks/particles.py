@@ -156,7 +156,8 @@ def demo(data, folder):
         ["", "Seconds", "AP50"], [["wsod demo", time.perf_counter() - began, re.search(r"AP50 (\S+)", output)[1]]]
     )
     table = []
-    for name, model in {"demo": folder / "demo/run"} | {name: fitted(data, folder, name) for name in VIRUSES}.items():
+    models = {"demo": folder / "demo/run"} | {name: fitted(data, folder, name) for name in VIRUSES}
+    for name, model in models.items():
         labeller = load(model, diameter="32px")
         found = labeller([Image(simulate(seed, particles=0).pixels) for seed in range(1000, 1100)])
         table.append([name, f"{np.mean([len(each.above(labeller.model.score_threshold)) for each in found]):.2f}"])

@@ -5,7 +5,6 @@ from typing import Any
 
 from ray import tune
 
-from wsod_ray.io import storage
 from wsod_ray.tuning.results import Trial
 
 
@@ -18,6 +17,8 @@ class Recorder(tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         result = trial.last_result
+        if "error" in result:
+            return self.record(Trial(0, trial.config, "failed", error=result["error"]))
         figures = {key: result[key] for key in ("objective", "score_threshold", "seconds_per_image")}
         finished = result["share"] == 1
         self.record(
@@ -25,5 +26,4 @@ class Recorder(tune.Callback):
         )
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        error = trial.get_error()
-        self.record(Trial(0, trial.config, "failed", error=storage.reason(getattr(error, "cause", error))))
+        self.record(Trial(0, trial.config, "failed", error="its worker died, perhaps for lack of memory"))

@@ -80,7 +80,11 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
     def trainable(changes: dict[str, Any]) -> None:
         bench = _bench(name, stored, access, device, int(each["num_cpus"]))
         for share in (FIRST_LOOK, 1.0) if bench.sweep.is_long else (1.0,):
-            figures, model = bench.try_out(changes, share)
+            try:
+                figures, model = bench.try_out(changes, share)
+            except Exception as error:  # raised, it would cost the worker all that it has prepared
+                tune.report({"objective": 0.0, "error": storage.reason(error)})
+                return
             folder = f"trials/model-{uuid.uuid4().hex[:8]}" if bench.sweep.refits and share == 1 else ""
             if folder:
                 Run(run.path(folder)).save_model(model)
