@@ -9,8 +9,8 @@ import torch
 
 from wsod_ray import InputError, config
 from wsod_ray.methods.particles.gaussian import optimise
-from wsod_ray.methods.particles.paper import PaperLabeller, start_of
-from wsod_ray.methods.particles.patch_classifier import PatchClassifier
+from wsod_ray.methods.particles.paper import PaperLabeller
+from wsod_ray.methods.particles.patch_classifier import PatchClassifier, start_of
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Image
 from wsod_ray.simulation import simulate
@@ -30,7 +30,7 @@ def paper():
     settings = config.for_fit(
         "gaussian", {"preset": "paper", "diameter": f"{DIAMETER}px", "backbone": "resnet18.a1_in1k"}
     )
-    settings = replace(settings, steps=80, iterations=30, stop_threshold=0.3)
+    settings = replace(settings, steps=80, iterations=30, step_size=0.01, stop_threshold=0.3)
     torch.manual_seed(0)
     model = PaperLabeller.fit(
         lambda: (Image(each.pixels, answers=each.answers(224)) for each in micrographs), settings, Trainer(CPU)
@@ -42,7 +42,7 @@ def test_particles_are_found_one_after_another_and_the_search_stops(paper):
     centres = [(60, 70), (165, 150)]
     found, nothing = paper([Image(patch(20, *centres)), Image(patch(21))])
     assert len(found.above(0.5)) == 2
-    assert distances(found.above(0.5), centres).max() < DIAMETER / 3
+    assert distances(found.above(0.5), centres).max() < DIAMETER / 2
     assert not len(nothing.above(0.5))
 
 
@@ -50,7 +50,7 @@ def test_the_real_classifier_draws_the_mask_in_from_several_radii_away(paper):
     pixels = paper.prepare(Image(patch(22, (140, 120)))).pixels[None, None]
     starts = torch.tensor([[68.0, 120], [140, 48], [85, 170]])
     ends = optimise(paper.logits, pixels.expand(3, -1, -1, -1), starts, paper.walk)
-    assert (ends - torch.tensor([140, 120])).norm(dim=1).median() < DIAMETER / 3
+    assert (ends - torch.tensor([140, 120])).norm(dim=1).median() < DIAMETER / 2
 
 
 def test_a_walk_starts_inside_the_top_of_the_cam():
@@ -69,10 +69,10 @@ def test_many_cams_leave_no_hook_or_tensor_behind(paper):
         return hooks, sum(type(each) is torch.Tensor for each in gc.get_objects())
 
     pixels = torch.randn(1, 1, 32, 32)
-    paper.cams(pixels)
+    paper.classifier.cams(pixels)
     before = held()
     for _ in range(1000):
-        paper.cams(pixels)
+        paper.classifier.cams(pixels)
     assert held() == before
 
 

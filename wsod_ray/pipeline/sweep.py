@@ -9,6 +9,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+from wsod_ray.io import storage
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.labelled import LabelledImages
 from wsod_ray.io.run import Run

@@ -9,20 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wsod_ray.methods.device import autocast
-from wsod_ray.methods.gradcam import activation_maps, last_spatial_layer
 from wsod_ray.methods.labeller import loaded, weights_of
 from wsod_ray.methods.particles.atlas import Atlas
 from wsod_ray.methods.particles.base import ParticleLabeller, Picks
 from wsod_ray.methods.particles.field import Field, standardise
 from wsod_ray.methods.particles.gaussian import Walk, anneal, optimise, squared_distances
-from wsod_ray.methods.particles.patch_classifier import PATCH, PatchClassifier, fit_patch_classifier, tile_corners
+from wsod_ray.methods.particles.patch_classifier import (
+    PATCH,
+    PatchClassifier,
+    equation_1_peak,
+    fit_patch_classifier,
+    start_of,
+    tile_corners,
+)
 from wsod_ray.methods.particles.suppression import suppress
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
 PATCHES_AT_ONCE = {"cpu": 4, "cuda": 64}
-TOP_SHARE = 0.01  # of a CAM, in which a walk starts
 
 
 class PatchLabeller(ParticleLabeller):
@@ -46,7 +51,7 @@ class PatchLabeller(ParticleLabeller):
     def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
         classifier = PatchClassifier(settings.backbone, pretrained=True)
         classifier.to(trainer.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        fit_patch_classifier(classifier, atlas, trainer, settings.steps)
+        fit_patch_classifier(classifier, atlas, diameter / 2, trainer, settings.steps)
         return weights_of(classifier=classifier)
 
     def calibrate(self, atlas: Atlas) -> tuple[float, float | None]:
@@ -58,11 +63,6 @@ class PatchLabeller(ParticleLabeller):
         with autocast(self.device, self.settings.precision):
             logits: Tensor = self.classifier(patches)[:, 0]
         return logits
-
-    def cams(self, patches: Tensor, kind: str = "grad-cam") -> Tensor:
-        """(N, 1, 224, 224) -> (N, 224, 224) in 0..1."""
-        layer = last_spatial_layer(self.classifier.network)
-        return activation_maps(self.classifier, layer, patches, [0] * len(patches), kind)
 
     @abstractmethod
     def pick_in_patches(self, patches: Tensor) -> list[Picks]:
@@ -97,7 +97,7 @@ class PaperLabeller(PatchLabeller):
             if not len(searching):
                 break
             # ... where the CAM has no focus, ...
-            cams = self.cams(remaining[searching])
+            cams = self.classifier.cams(remaining[searching])
             focused = cams.amax((1, 2)) > cams.amin((1, 2))
             searching = searching[focused]
             if not len(searching):
@@ -135,19 +135,8 @@ class PaperLabeller(PatchLabeller):
 
 
 def paper_walk(settings: Settings, radius: float) -> Walk:
-    """Equation 1 holds for coordinates from -1 to 1 across the patch. In pixels, the image would vanish."""
     steps = settings.iterations
     sigmas = anneal(settings.sigma_max * radius, settings.sigma_min * radius, steps)
-    peaks = [PATCH / 2 / (sigma * math.sqrt(2 * math.pi)) for sigma in sigmas]
+    peaks = [equation_1_peak(sigma) for sigma in sigmas]
     rates = [settings.step_size * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
     return Walk(sigmas, peaks, rates, keep_best_every=10)
-
-
-def start_of(cam: Tensor) -> Tensor:
-    """(H, W) -> (2,) x, y: the centre of mass of the CAM's top 1%, or its peak if that centre lies outside them."""
-    top = cam >= cam.flatten().topk(math.ceil(TOP_SHARE * cam.numel())).values[-1]
-    top &= cam > cam.min()
-    centre = top.nonzero().float().mean(0)
-    if not top[tuple(centre.round().long())]:
-        centre = (cam == cam.max()).nonzero()[0].float()
-    return centre.flip(0) + 0.5

@@ -1,18 +1,25 @@
 """The paper's classifier: any timm network, fine-tuned on 224 px patches."""
 
+import math
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsod_ray.methods.backbones import create_backbone
+from wsod_ray.methods.gradcam import activation_maps, last_spatial_layer
 from wsod_ray.methods.particles.atlas import Atlas, inside, sample, window_points
 from wsod_ray.methods.particles.augment import GAIN, choose, uniform
+from wsod_ray.methods.particles.gaussian import masked, squared_distances
 from wsod_ray.methods.training import Trainer
 
 PATCH = 224
 BATCH = 16
+RATE = 5e-4
+TOP_SHARE = 0.01  # of a CAM, in which a walk starts
+MASKED_POOL = 256
 TILES_TRIED = 8  # of a present area larger than a patch, the most that are scored to find one with a particle
 
 
@@ -27,6 +34,10 @@ class PatchClassifier(nn.Module):
         logits: Tensor = self.network(pixels.contiguous(memory_format=torch.channels_last))
         return logits.float()
 
+    def cams(self, pixels: Tensor) -> Tensor:
+        """Grad-CAM: (N, 1, 224, 224) -> (N, 224, 224) in 0..1."""
+        return activation_maps(self, last_spatial_layer(self.network), pixels, [0] * len(pixels))
+
 
 def tile_corners(width: float, height: float) -> list[tuple[int, int]]:
     """x, y of patches that cover an area. The last of a row or column overlaps its neighbour."""
@@ -34,34 +45,80 @@ def tile_corners(width: float, height: float) -> list[tuple[int, int]]:
     return [(x, y) for y, x in product(ys, xs)]
 
 
-def fit_patch_classifier(classifier: nn.Module, atlas: Atlas, trainer: Trainer, steps: int, rate: float = 5e-4) -> None:
-    order = torch.arange(len(atlas.present), device=trainer.device)
+def equation_1_peak(sigma: Any) -> Any:
+    """The mask's height at sigma pixels. Equation 1 holds for coordinates from -1 to 1; in pixels, it would vanish."""
+    return PATCH / 2 / (sigma * math.sqrt(2 * math.pi))
 
-    def tiles(patches: Tensor) -> Tensor:
-        """One random (N, 1, 224, 224) tile of each area (N, 4), blank outside the area."""
-        slack = (patches[:, 2:] - patches[:, :2] - PATCH).abs() / 2
-        centres = (patches[:, :2] + patches[:, 2:]) / 2 + slack * uniform(-1, 1, len(patches), 2, like=patches)
-        points = window_points(centres.round(), PATCH)
-        return (sample(atlas.pixels, points) * inside(points, patches[:, None, None]))[:, None]
 
-    def likeliest_tile(patch: Tensor) -> Tensor:
-        count = min(TILES_TRIED, len(tile_corners(*(patch[2:] - patch[:2]).tolist())))
-        candidates = tiles(patch.expand(count, 4))
-        if count == 1:
-            return candidates[0]
-        with torch.no_grad(), torch.autocast(trainer.device.type, enabled=False):
-            best = classifier.eval()(candidates).argmax()
-        classifier.train()
-        return candidates[best]
+def start_of(cam: Tensor) -> Tensor:
+    """(H, W) -> (2,) x, y: the centre of mass of the CAM's top 1%, or its peak if that centre lies outside them."""
+    top = cam >= cam.flatten().topk(math.ceil(TOP_SHARE * cam.numel())).values[-1]
+    top &= (cam > cam.min()) | (cam == cam.max())
+    centre = top.nonzero().float().mean(0)
+    if not top[tuple(centre.round().long())]:
+        centre = (cam == cam.max()).nonzero()[0].float()
+    return centre.flip(0) + 0.5
 
-    def loss() -> Tensor:
-        absent, present = (atlas.patches[choose(order[atlas.present == kind], BATCH // 2)] for kind in (False, True))
-        pixels = torch.cat([tiles(absent), torch.stack([likeliest_tile(patch) for patch in present])])
+
+def fit_patch_classifier(
+    classifier: PatchClassifier, atlas: Atlas, radius: float, trainer: Trainer, steps: int
+) -> None:
+    """First on plain patches, as in the paper. Then also under masks on its own CAM's peaks.
+
+    Without that, a classifier fitted to few images calls every masked patch empty, and gives no useful gradient.
+    """
+    absent, present = (atlas.patches[atlas.present == kind] for kind in (False, True))
+
+    def loss(without: Tensor, having: Tensor) -> Tensor:
+        pixels = torch.cat([without, having])
         turns, mirror = divmod(int(torch.randint(8, ())), 2)
-        pixels = (
-            pixels.rot90(turns, (2, 3)).flip([3] * mirror) * uniform(-GAIN, GAIN, BATCH, 1, 1, 1, like=pixels).exp()
+        gain = uniform(-GAIN, GAIN, len(pixels), 1, 1, 1, like=pixels).exp()
+        target = (torch.arange(len(pixels), device=pixels.device) >= len(without)).float()
+        return F.binary_cross_entropy_with_logits(
+            classifier(gain * pixels.rot90(turns, (2, 3)).flip([3] * mirror))[:, 0], target
         )
-        target = (torch.arange(BATCH, device=trainer.device) >= BATCH // 2).float()
-        return F.binary_cross_entropy_with_logits(classifier(pixels)[:, 0], target)
 
-    trainer.fit("classifier", classifier, loss, steps, rate)
+    def plain(count: int) -> tuple[Tensor, Tensor]:
+        having = [_likeliest_tile(classifier, atlas, patch) for patch in choose(present, count)]
+        return _tiles(atlas, choose(absent, count)), torch.stack(having)
+
+    trainer.fit("classifier", classifier, lambda: loss(*plain(BATCH // 2)), -(-steps // 2), RATE)
+    pool = plain(min(MASKED_POOL, 2 * len(present)))[1]
+    centres = torch.stack([start_of(cam) for some in pool.split(BATCH) for cam in classifier.cams(some)])
+
+    def with_masks() -> Tensor:
+        count = BATCH * 3 // 8
+        chosen, anywhere = torch.randint(len(pool), (count,)), uniform(0, PATCH, count, 2, like=pool)
+        without = _under_masks(_tiles(atlas, choose(absent, count)), anywhere, radius)
+        having = _under_masks(pool[chosen], centres[chosen], radius)
+        return loss(*map(torch.cat, zip((without, having), plain(BATCH // 8), strict=True)))
+
+    trainer.fit("classifier, under masks", classifier, with_masks, -(-steps // 2), RATE)
+
+
+def _under_masks(pixels: Tensor, centres: Tensor, radius: float) -> Tensor:
+    """Patches (N, 1, 224, 224) as the search shows them: under a Gaussian at centres (N, 2), or a third as one disc."""
+    sigmas = radius * uniform(math.log(0.5), math.log(3), len(pixels), 1, 1, 1, like=pixels).exp()
+    discs = sum(squared_distances(pixels, centres)) <= radius**2
+    as_disc = torch.rand_like(sigmas) < 1 / 3
+    return torch.where(as_disc, pixels * discs, masked(pixels, centres, sigmas) * equation_1_peak(sigmas))
+
+
+def _tiles(atlas: Atlas, patches: Tensor) -> Tensor:
+    """One random (N, 1, 224, 224) tile of each area (N, 4), blank outside the area."""
+    slack = (patches[:, 2:] - patches[:, :2] - PATCH).abs() / 2
+    centres = (patches[:, :2] + patches[:, 2:]) / 2 + slack * uniform(-1, 1, len(patches), 2, like=patches)
+    points = window_points(centres.round(), PATCH)
+    return (sample(atlas.pixels, points) * inside(points, patches[:, None, None]))[:, None]
+
+
+def _likeliest_tile(classifier: nn.Module, atlas: Atlas, patch: Tensor) -> Tensor:
+    """Of a present area (4,), which may be much larger than one tile."""
+    count = min(TILES_TRIED, len(tile_corners(*(patch[2:] - patch[:2]).tolist())))
+    candidates, was_training = _tiles(atlas, patch.expand(count, 4)), classifier.training
+    if count == 1:
+        return candidates[0]
+    with torch.no_grad(), torch.autocast(patch.device.type, enabled=False):
+        best = classifier.eval()(candidates).argmax()
+    classifier.train(was_training)
+    return candidates[best]
