@@ -117,7 +117,7 @@ def speed(data, folder, count=4):
     images, table = [image for _, image in photos(data, "voc/test", count)], []
     for preset, changes in (("default", {}), ("paper", {"precision": "fp32"})):
         labeller = load(fitted(data, folder, preset), **changes)
-        assert labeller.segmenter
+        labeller(images[-1:])  # loads SAM, and lets the kernels warm up
         began = time.perf_counter()
         labeller(images)
         table.append([f"{preset}, {labeller.describe()}", (time.perf_counter() - began) / count])
