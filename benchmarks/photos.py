@@ -66,7 +66,7 @@ def masks(data, folder):
     print_table(["coco/val", "Mask AP50", "Box AP50", "Seconds"], [["tags given", by_mask.AP50, by_box.AP50, seconds]])
 
 
-def refinement(data, folder, split="voc/test", count=40):
+def refinement(data, folder, split="voc/val", count=40):
     """True and false boxes of the paper preset that each refinement keeps. `confidence` is set to IDNR's recall."""
     model = fitted(data, folder, "paper")
     out, labeller = folder / f"paper-{split[4:]}", load(model, refine="none")

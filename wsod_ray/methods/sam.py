@@ -113,9 +113,9 @@ class HubSegmenter(Segmenter):
         self.positions = model.get_image_wide_positional_embeddings().to(dtype)
         model.vision_encoder.to(dtype)
         model.mask_decoder.to(dtype)
-        if not self.keeps_aspect:
+        hiera: Any = getattr(model.vision_encoder, "backbone", None)
+        if hasattr(hiera, "_get_pos_embed"):
             # Hiera interpolates its position embedding anew for every image, though the size never changes.
-            hiera = model.vision_encoder.backbone
             positions = hiera._get_pos_embed((SIDE // 4, SIDE // 4)).contiguous()
             hiera._get_pos_embed = lambda size: positions
 
