@@ -85,7 +85,7 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(head, s3, 
     assert scores_of(labeller([Image(each.pixels) for each in FRESH]), FRESH).AP50 >= 85
     # No cap on objects, and none lost or doubled where tiles meet.
     centres = np.array(list(itertools.product(range(30, 900, 48), repeat=2)), float)
-    crowd = simulate(1, (900, 900), centres=centres, debris=0)
+    crowd = simulate(1, (924, 924), centres=centres, debris=0)
     assert len(centres) > 300
     assert max(crowd.pixels.shape) > rcnn_labeller.TILE
     scores = scores_of(labeller([Image(crowd.pixels)]), [crowd], 0.3)
