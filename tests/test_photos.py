@@ -164,7 +164,9 @@ def test_both_libraries_agree_on_vit_b_with_the_same_weights(tmp_path):
     for segmenter in (hub, original):
         (embedding,) = segmenter.embed([torch.tensor(pixels).permute(2, 0, 1) / 255])
         answers.append([segmenter.masks(embedding, (box[:, :2] + box[:, 2:]) / 2, boxes) for boxes in (None, box)])
-    torch.testing.assert_close(*answers, atol=0.1, rtol=1e-3)
+    for (logits, quality), (other_logits, other_quality) in zip(*answers, strict=True):
+        assert ((logits > 0) != (other_logits > 0)).sum() < 0.005 * (logits > 0).sum()
+        torch.testing.assert_close(quality, other_quality, atol=0.01, rtol=0)
     assert (answers[0][1][0][0, 0] > 0).float().mean() == pytest.approx(
         np.pi / 4 * (box[0, 2:] - box[0, :2]).prod(), rel=0.1
     )

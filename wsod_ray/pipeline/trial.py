@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
 from wsod_ray import config
@@ -60,7 +59,7 @@ class Bench:
         else:
             flipped = self._label(labeller, entries, mirrored=True)[1]
             back = [
-                objectives.mirrored_back(own, row.width, row.height, bool(settings.diameter))
+                objectives.mirrored_back(own, row.width, bool(settings.diameter))
                 for own, row in zip(flipped, rows, strict=True)
             ]
             expected = sum(self.expected[row.image] for row in rows)
@@ -108,9 +107,8 @@ class Bench:
         try:
             image = self.sweep.reader(entry)
             row = Row(entry.image, image.pixels.shape[1], image.pixels.shape[0], image.pixel_size_nm)
-            if mirrored:  # a photo upside down is not a photo
-                axes = (0, 1) if labeller.settings.diameter else (1,)
-                image = replace(image, pixels=np.ascontiguousarray(np.flip(image.pixels, axes)))
+            if mirrored:
+                image = replace(image, pixels=objectives.mirror(image.pixels, bool(labeller.settings.diameter)))
             return row, labeller.prepare(image)
         except ImageError as error:
             return Row(entry.image, error=str(error)), None

@@ -23,10 +23,15 @@ def against_truth(found: Sequence[Objects], truth: Sequence[TrueObjects]) -> tup
     return scorer.result().AP, round(scorer.best_threshold(), 4)
 
 
-def mirrored_back(found: Objects, width: int, height: int, rows_too: bool) -> Objects:
+def mirror(pixels: Array, diagonally: bool) -> Array:
+    """Photos are mirrored left to right. Particles are mirrored in the diagonal: the optimiser already averages
+    over the other flips, so under those a long walk would look steady wherever it went."""
+    return np.ascontiguousarray(pixels.swapaxes(0, 1) if diagonally else pixels[:, ::-1])
+
+
+def mirrored_back(found: Objects, width: int, diagonally: bool) -> Objects:
     x0, y0, x1, y1 = found.boxes.T
-    top, bottom = (height - y1, height - y0) if rows_too else (y0, y1)
-    return replace(found, boxes=np.stack([width - x1, top, width - x0, bottom], 1))
+    return replace(found, boxes=np.stack([y0, x0, y1, x1] if diagonally else [width - x1, y0, width - x0, y1], 1))
 
 
 def _statements(found: Objects, cheap: Cheap, classes: list[str]) -> tuple[Array, Array, Array]:
