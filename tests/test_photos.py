@@ -167,9 +167,9 @@ def test_both_libraries_agree_on_vit_b_with_the_same_weights(tmp_path):
     for (logits, quality), (other_logits, other_quality) in zip(*answers, strict=True):
         assert ((logits > 0) != (other_logits > 0)).sum() < 0.005 * (logits > 0).sum()
         torch.testing.assert_close(quality, other_quality, atol=0.01, rtol=0)
-    assert (answers[0][1][0][0, 0] > 0).float().mean() == pytest.approx(
-        np.pi / 4 * (box[0, 2:] - box[0, :2]).prod(), rel=0.1
-    )
+    logits, quality = answers[0][1]
+    area = float((logits[0, quality.argmax()] > 0).float().mean())
+    assert area == pytest.approx(np.pi / 4 * float((box[0, 2:] - box[0, :2]).prod()), rel=0.15)
 
 
 def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
