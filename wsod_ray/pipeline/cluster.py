@@ -147,11 +147,10 @@ def _log_notice(data: dict[str, Any], *_: Any, **__: Any) -> None:
 @contextmanager
 def _native_errors_to(file: Any) -> Iterator[None]:
     """Ray's core writes to the terminal past Python, and Ray Data's actors always draw a false alarm from it."""
-    current: Any = sys.stderr
-    if current is None or current is not sys.__stderr__:  # a notebook or a test has taken it over already
+    if sys.stderr is None or sys.stderr is not sys.__stderr__:  # a notebook or a test has taken it over already
         yield
         return
-    with open(os.dup(2), "w", buffering=1, encoding=current.encoding, errors="backslashreplace") as terminal:
+    with open(os.dup(2), "w", buffering=1, errors="backslashreplace") as terminal:
         os.dup2(file.fileno(), 2)
         try:
             with redirect_stderr(terminal):
