@@ -14,7 +14,7 @@ from wsod_ray.methods.detectors.rcnn import build_rcnn
 from wsod_ray.methods.detectors.samples import photo_scale
 from wsod_ray.methods.labeller import Labeller, loaded
 from wsod_ray.methods.masks import outline
-from wsod_ray.methods.particles.field import Field, flatten, resample
+from wsod_ray.methods.particles.field import Field, flattened
 from wsod_ray.methods.particles.suppression import suppress
 from wsod_ray.methods.photos.photo import Photo, as_photo
 from wsod_ray.methods.sam import normalised
@@ -40,8 +40,7 @@ class RcnnLabeller(Labeller[Field | Photo]):
         if "diameter" not in facts:
             return as_photo(image, self.device, photo_scale(facts, *image.pixels.shape[:2]))
         diameter_px = diameter_for(facts, self.model.settings, self.settings.diameter).in_pixels(image.pixel_size_nm)
-        field = resample(image.pixels, diameter_px, facts["working_diameter"], self.device)
-        return replace(field, pixels=flatten(field, facts["working_diameter"]))
+        return flattened(image.pixels, diameter_px, facts["working_diameter"], self.device)
 
     @torch.no_grad()
     def label(self, batch: Sequence[Field | Photo]) -> list[Objects]:

@@ -10,7 +10,7 @@ import torch
 from pycocotools import mask as coco
 from torch import Tensor
 
-from wsod_ray.methods.particles.field import flatten, resample
+from wsod_ray.methods.particles.field import flattened
 from wsod_ray.methods.photos.photo import as_photo
 from wsod_ray.records import Array, Image, Objects
 
@@ -54,8 +54,8 @@ def photo_scale(facts: Mapping[str, Any], height: int, width: int) -> float:
 def make_samples(image: Image, marks: Marks, facts: Mapping[str, Any], diameter_px: float | None) -> Iterator[Sample]:
     height, width = image.pixels.shape[:2]
     if diameter_px:
-        field = resample(image.pixels, diameter_px, facts["working_diameter"], CPU)
-        pixels, scale, origin = flatten(field, facts["working_diameter"])[None].half(), field.scale, field.origin
+        field = flattened(image.pixels, diameter_px, facts["working_diameter"], CPU)
+        pixels, scale, origin = field.pixels[None].half(), field.scale, field.origin
     else:
         pixels = as_photo(image, CPU, photo_scale(facts, height, width)).pixels.contiguous()
         scale, origin = (width / pixels.shape[2], height / pixels.shape[1]), (0, 0)

@@ -1,7 +1,6 @@
 """Which patches to ask a person about next, given the answers so far."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 from wsod_ray.methods.particles.atlas import pack
 from wsod_ray.methods.particles.cam import dense_cam, peaks
 from wsod_ray.methods.particles.classifier import fit_classifier
-from wsod_ray.methods.particles.field import Field, flatten, resample
+from wsod_ray.methods.particles.field import Field, flattened
 from wsod_ray.methods.particles.network import DIAMETER, STRIDE, pretrained
 from wsod_ray.methods.particles.prior import blobs
 from wsod_ray.methods.training import Trainer
@@ -33,8 +32,7 @@ class Advisor:
         self.steady_fits = 0
 
     def add(self, image: Image, diameter_px: float) -> None:
-        field = resample(image.pixels, diameter_px, DIAMETER, self.trainer.device)
-        self.fields.append(replace(field, pixels=flatten(field, DIAMETER)))
+        self.fields.append(flattened(image.pixels, diameter_px, DIAMETER, self.trainer.device))
 
     def advise(self, answers: Sequence[Answers]) -> Advice:
         """`answers`: of each added image, so far."""

@@ -156,6 +156,12 @@ def flatten(field: Field, diameter: float) -> Tensor:
     return detail * _fine(CONTRAST_FLOOR * (variance + floor).rsqrt(), pixels)
 
 
+def flattened(pixels: Array, diameter_px: float, working_diameter: float, device: torch.device) -> Field:
+    """(H, W[, 3]) original pixels -> the field as the small networks see it: resampled, then flattened."""
+    field = resample(pixels, diameter_px, working_diameter, device)
+    return dataclasses.replace(field, pixels=flatten(field, working_diameter))
+
+
 def _coarse(pixels: Tensor) -> Tensor:
     return F.avg_pool2d(pixels[None, None], BLUR_BINNING, ceil_mode=True)[0, 0]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from wsod_ray.errors import ImageError, InputError
 from wsod_ray.methods.particles.atlas import Atlas, pack, sample, window_points
-from wsod_ray.methods.particles.field import Field, flatten, resample
+from wsod_ray.methods.particles.field import Field, flattened
 from wsod_ray.methods.particles.network import DIAMETER
 from wsod_ray.methods.particles.prior import blobs
 from wsod_ray.records import Answers, Image
@@ -84,6 +83,6 @@ def _some_of_each_kind(examples: Iterator[Image]) -> list[Image]:
 def _fields(images: list[Image], diameter: Diameter, device: torch.device) -> Iterator[tuple[Field, Answers]]:
     for image in images:
         with suppress(ImageError):  # too small for this size
-            field = resample(image.pixels, diameter.in_pixels(image.pixel_size_nm), DIAMETER, device)
+            field = flattened(image.pixels, diameter.in_pixels(image.pixel_size_nm), DIAMETER, device)
             assert image.answers
-            yield replace(field, pixels=flatten(field, DIAMETER)), image.answers
+            yield field, image.answers
