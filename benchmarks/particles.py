@@ -20,7 +20,8 @@ from wsod_ray.io.run import Run
 from wsod_ray.io.simulated import write_simulated
 from wsod_ray.methods.labeller import weights_of
 from wsod_ray.methods.particles.paper import PaperLabeller
-from wsod_ray.methods.particles.patch_classifier import PATCH, PatchClassifier, tile_corners
+from wsod_ray.methods.particles.patch_classifier import PatchClassifier
+from wsod_ray.methods.tiles import PATCH, tile_corners
 from wsod_ray.records import Image, Model
 from wsod_ray.settings import Settings
 from wsod_ray.simulation import simulate

@@ -1,4 +1,4 @@
-"""The capsid paper's preset, with a small backbone and short walks."""
+"""The capsid paper's preset, its ablations and the labellers that it compares with, on small backbones."""
 
 import gc
 from dataclasses import replace
@@ -6,43 +6,141 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image as Picture
 
+import wsod_ray
 from wsod_ray import InputError, config
+from wsod_ray.comparison.plan import ABLATIONS
+from wsod_ray.io.run import Run
+from wsod_ray.methods.labeller import labeller_class
 from wsod_ray.methods.particles.gaussian import optimise
 from wsod_ray.methods.particles.paper import PaperLabeller
 from wsod_ray.methods.particles.patch_classifier import PatchClassifier, start_of
+from wsod_ray.methods.particles.sized import picks_of_map
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Image
 from wsod_ray.simulation import simulate
 
-from .helpers import CPU, distances
+from .helpers import CPU, distances, rows_of
 
 DIAMETER = 48
+CENTRES = [(60, 70), (165, 150)]
+RESNET = {"backbone": "resnet18.a1_in1k", "steps": 80}
+DEIT = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 40}
+WALK = {"preset": "paper", "iterations": 30, "step_size": 0.01, "stop_threshold": 0.3, "max_per_patch": 3, **RESNET}
 
 
 def patch(seed, *centres):
     return simulate(seed, (224, 224), DIAMETER, centres=np.reshape(centres, (-1, 2)), debris=0).pixels
 
 
-@pytest.fixture(scope="module")
-def paper():
+def settings_of(method, **given):
+    return config.for_fit(method, {"diameter": f"{DIAMETER}px", **given})
+
+
+def fit(settings):
     micrographs = [simulate(seed, (448, 448), DIAMETER, 2, 0) for seed in range(16)]
-    settings = config.for_fit(
-        "gaussian", {"preset": "paper", "diameter": f"{DIAMETER}px", "backbone": "resnet18.a1_in1k"}
-    )
-    settings = replace(settings, steps=80, iterations=30, step_size=0.01, stop_threshold=0.3)
     torch.manual_seed(0)
-    model = PaperLabeller.fit(
+    return labeller_class(settings).fit(
         lambda: (Image(each.pixels, answers=each.answers(224)) for each in micrographs), settings, Trainer(CPU)
     )
-    return PaperLabeller(model, settings, CPU)
 
 
-def test_particles_are_found_one_after_another_and_the_search_stops(paper):
-    centres = [(60, 70), (165, 150)]
-    found, nothing = paper([Image(patch(20, *centres)), Image(patch(21))])
+@pytest.fixture(scope="module")
+def resnet():
+    return fit(settings_of("gaussian", **WALK))
+
+
+@pytest.fixture(scope="module")
+def deit():
+    return fit(settings_of("re-attention", **DEIT))
+
+
+@pytest.fixture(scope="module")
+def paper(resnet):
+    return PaperLabeller(resnet, settings_of("gaussian", **WALK), CPU)
+
+
+@pytest.fixture(scope="module")
+def unchanged(paper):
+    return paper([Image(patch(20, *CENTRES))])[0]
+
+
+def through_label(folder, model, settings, **changes):
+    """The picks of `wsod label --model` on a patch with two particles."""
+    Picture.fromarray(patch(20, *CENTRES)).save(folder / "patch.tif")
+    stored = Run(folder / "model")
+    stored.update_record(settings=settings.as_dict(), inputs={})
+    stored.save_model(replace(model, settings=settings.as_dict()))
+    wsod_ray.label(folder / "patch.tif", model=folder / "model", out=folder / "run", **changes)
+    return rows_of(folder / "run")["patch.tif"].objects
+
+
+def assert_best_is_a_particle(found):
+    """By chance, one pick in fourteen would be."""
+    assert distances(found[found.scores.argmax()[None]], CENTRES).min() < DIAMETER / 2
+
+
+@pytest.mark.parametrize(
+    ("method", "classifier", "given"),
+    [
+        ("grad-cam", "resnet", RESNET),
+        ("layer-cam", "resnet", RESNET),
+        ("grad-cam", "deit", DEIT),
+        ("layer-cam", "deit", DEIT),
+        ("ts-cam", "deit", DEIT),
+        ("re-attention", "deit", DEIT),
+        ("sliding-window", "resnet", RESNET | {"window_step": 0.7}),
+        ("sam-classifier", "resnet", RESNET),
+        ("sam-size", None, {}),
+        ("maskcut", None, {}),
+        ("dog", None, {}),
+    ],
+)
+def test_each_of_the_papers_other_labellers_finds_particles(method, classifier, given, request, connected, tmp_path):
+    settings = settings_of(method, **given)
+    model = request.getfixturevalue(classifier) if classifier else fit(settings)
+    found = through_label(tmp_path, model, settings)
+    assert_best_is_a_particle(found)
+    assert found.boxes[:, 2:] - found.boxes[:, :2] == pytest.approx(DIAMETER, abs=0.01)
+
+
+@pytest.mark.parametrize(("name", "value"), ABLATIONS)
+def test_each_ablation_changes_the_result_and_still_finds_particles(name, value, paper, unchanged):
+    changed = PaperLabeller(paper.model, config.with_changes(paper.settings, {name: value}), CPU)
+    (found,) = changed([Image(patch(20, *CENTRES))])
+    assert_best_is_a_particle(found)
+    assert (found.boxes.tolist(), found.scores.tolist()) != (unchanged.boxes.tolist(), unchanged.scores.tolist())
+
+
+def test_ablations_are_options_of_label(paper, connected, tmp_path):
+    changes = {"start": "selective-search", "fill": "background", "scoring": "alone", "gaussian": "plain"}
+    assert_best_is_a_particle(through_label(tmp_path, paper.model, paper.settings, **changes))
+    assert changes.items() <= Run(tmp_path / "run").record()["settings"].items()
+
+
+def test_an_ablation_without_its_preset_is_refused_not_ignored():
+    with pytest.raises(InputError, match="--fill is a setting of --preset paper"):
+        settings_of("gaussian", fill="zero")
+
+
+def test_attention_needs_a_transformer():
+    with pytest.raises(InputError, match="give a DeiT or ViT"):
+        fit(settings_of("ts-cam", **RESNET))
+
+
+def test_regions_are_kept_by_size_and_become_picks_at_their_middle():
+    heat = torch.zeros(100, 100)
+    heat[10:30, 40:60], heat[70:73, 5:8], heat[50:95, 50:95] = 0.8, 1, 0.9
+    picks = picks_of_map(heat, 0.5, threshold=0.5, diameter=20, tolerance=0.3)
+    assert (picks.positions.tolist(), picks.scores.tolist()) == ([[50, 20]], [pytest.approx(0.4)])
+    assert not len(picks_of_map(torch.ones(9, 9), 0.5, 0.5, 20, 5).scores)
+
+
+def test_particles_are_found_one_after_another_and_the_search_stops(paper, unchanged):
+    found, (nothing,) = unchanged, paper([Image(patch(21))])
     assert len(found.above(0.5)) == 2
-    assert distances(found.above(0.5), centres).max() < DIAMETER / 2
+    assert distances(found.above(0.5), CENTRES).max() < DIAMETER / 2
     assert not len(nothing.above(0.5))
 
 

@@ -220,7 +220,7 @@ def with_hot_pixels(pixels):
         (lambda pixels: with_scale_bar(pixels, 255), 0),
         (lambda pixels: with_scale_bar(pixels, 0), 0),
         (with_data_bar, 0),
-        (lambda pixels: pixels * np.linspace(0.6, 1.4, 512) + np.linspace(0, 120, 512)[:, None], 0),
+        (lambda pixels: pixels * np.linspace(0.6, 1.4, 512) + np.linspace(0, 300, 512)[:, None], 0),
     ],
     ids=["hot pixels", "black padding", "white padding", "white bar", "black bar", "data bar", "uneven light"],
 )

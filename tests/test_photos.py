@@ -21,7 +21,7 @@ from wsod_ray.io.run import Run
 from wsod_ray.methods.attention import _ByMatrixProducts
 from wsod_ray.methods.labeller import labeller_class
 from wsod_ray.methods.masks import outline
-from wsod_ray.methods.photos.regions import GRID
+from wsod_ray.methods.photos.photo import GRID
 from wsod_ray.methods.sam import load_segmenter
 from wsod_ray.methods.training import Trainer
 from wsod_ray.pipeline.loading import sam_weights

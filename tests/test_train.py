@@ -16,10 +16,10 @@ from wsod_ray.io.rows import Row
 from wsod_ray.methods.detectors import labeller as rcnn_labeller
 from wsod_ray.methods.detectors.geometry import particle_geometry
 from wsod_ray.methods.detectors.rcnn import build_rcnn
-from wsod_ray.methods.detectors.samples import Marks, Reservoir, make_samples
+from wsod_ray.methods.detectors.samples import Reservoir, make_samples
 from wsod_ray.methods.detectors.views import particle_view, photo_view
-from wsod_ray.pipeline.trainer import seed_for
-from wsod_ray.records import Image
+from wsod_ray.methods.training import seed_for
+from wsod_ray.records import Image, Marks
 from wsod_ray.simulation import simulate
 
 from .helpers import DIAMETER, made_run, objects, rows_of, scores_of

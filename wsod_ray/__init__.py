@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from wsod_ray.evaluation.evaluate import evaluate
     from wsod_ray.io.exports import export
     from wsod_ray.io.status import status
+    from wsod_ray.pipeline.benchmark import benchmark
     from wsod_ray.pipeline.cluster import cluster
     from wsod_ray.pipeline.demo import demo
     from wsod_ray.pipeline.label import label
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "annotate",
+    "benchmark",
     "cluster",
     "demo",
     "evaluate",
@@ -34,6 +36,7 @@ __all__ = [
 # Imported on first use: `wsod --help` and `methods` must not wait for Ray.
 _MODULES = {
     "annotate": "annotation.server",
+    "benchmark": "pipeline.benchmark",
     "cluster": "pipeline.cluster",
     "demo": "pipeline.demo",
     "evaluate": "evaluation.evaluate",

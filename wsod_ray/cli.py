@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Annotated, Any, TypeVar
 
@@ -14,12 +14,23 @@ import typer
 
 import wsod_ray
 from wsod_ray.errors import InputError
-from wsod_ray.settings import DETECTORS, AnnotationMode, ExportFormat, Resources, Settings, applies
+from wsod_ray.settings import (
+    COMPARED,
+    DETECTORS,
+    PARTICLES,
+    PRESETS,
+    AnnotationMode,
+    ExportFormat,
+    Resources,
+    Settings,
+    applies,
+)
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 BAD_INPUT, SOME_FAILED = 2, 3
 NOT_FOR_TRAINING = ("method", "preset", "diameter", "name", "pixel_size", "stack")  # the run has fixed these
+NOT_FOR_BENCHMARKS = ("method", "preset", "seed", "masks", "score_threshold", "batch_size")
 
 app = typer.Typer(
     help="Boxes and masks from cheap labels.",
@@ -46,6 +57,18 @@ Moved = Annotated[str | None, option("Where the run's images are, if they have m
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def applies_to_particles(each: Any) -> bool:
+    return any(applies(each, method) for method in PARTICLES)
+
+
+def panel_of(metadata: Mapping[str, Any]) -> str:
+    methods = metadata["methods"]
+    if set(PARTICLES) <= set(methods):
+        return "Settings for particles"
+    names = (f"{name} --preset paper" if metadata["paper"] and (name, "paper") in PRESETS else name for name in methods)
+    return f"Settings of {', '.join(names)}" if methods else "Settings"
+
+
 def with_settings(*groups: type, only: Callable[[Any], bool] = lambda each: True) -> Callable[[Command], Command]:
     """Give a command that takes `**settings` one option for each field of these dataclasses."""
 
@@ -54,7 +77,7 @@ def with_settings(*groups: type, only: Callable[[Any], bool] = lambda each: True
         for group in groups:
             for each in filter(only, fields(group)):
                 about = each.metadata["about"] + ("" if each.default is None else f" Default: {each.default}.")
-                info = typer.Option(help=about, show_default=False, rich_help_panel=each.metadata["panel"])
+                info = typer.Option(help=about, show_default=False, rich_help_panel=panel_of(each.metadata))
                 kind = Annotated[each.type | None, info]  # type: ignore[name-defined]
                 own.append(inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind))
         command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
@@ -62,6 +85,16 @@ def with_settings(*groups: type, only: Callable[[Any], bool] = lambda each: True
         return command
 
     return decorate
+
+
+def call(verb: str, arguments: dict[str, Any]) -> Any:
+    """The Python function of this name, with a command's arguments. A mistyped setting does not wait for imports."""
+    from wsod_ray import config
+
+    settings = {name: value for name, value in arguments["settings"].items() if value is not None}
+    config.split(settings)
+    own = {name: value for name, value in arguments.items() if name != "settings" and value != []}
+    return getattr(wsod_ray, verb)(**own, **settings)
 
 
 def finish(result: Any) -> None:
@@ -92,19 +125,10 @@ def label(
     **settings: Any,
 ) -> None:
     """Fit a labeller to cheap labels, or apply a fitted one, and write every object's box."""
-    arguments: dict[str, Any] = {
-        "images": images or None,
-        "labels": labels,
-        "model": model,
-        "out": out,
-        "limit": limit,
-        "config": config,
-    }
-    if all(value is None for value in (arguments | settings).values()):
+    if all(value is None for value in (images or None, labels, model, out, limit, config, *settings.values())):
         print("No arguments, so this labels simulated demo data. For your own, see wsod label --help.", file=sys.stderr)
         return demo()
-    check_quickly(settings)
-    finish(wsod_ray.label(**arguments, **settings))
+    finish(call("label", locals()))
 
 
 @app.command()
@@ -123,8 +147,7 @@ def train(
     **settings: Any,
 ) -> None:
     """Fit a detector to a run's labels. The result is a --model for label."""
-    check_quickly(settings)
-    print(wsod_ray.train(run, detector=detector, out=out, truth=truth, images=images, config=config, **settings))
+    print(call("train", locals()))
 
 
 @app.command()
@@ -141,20 +164,31 @@ def tune(
     **settings: Any,
 ) -> None:
     """Search for the best settings. The result is a --model for label."""
-    check_quickly(settings)
-    print(
-        wsod_ray.tune(
-            images or None,
-            model=model,
-            truth=truth,
-            labels=labels,
-            out=out,
-            space=space,
-            trials=trials,
-            config=config,
-            **settings,
-        )
-    )
+    print(call("tune", locals()))
+
+
+@app.command()
+@with_settings(
+    Settings, Resources, only=lambda each: applies_to_particles(each) and each.name not in NOT_FOR_BENCHMARKS
+)
+def benchmark(
+    images: Images = None,
+    labels: Annotated[str | None, option("The presence table of IMAGES.", "FILE")] = None,
+    test: Annotated[str | None, option("Other images, on which to score.", "IMAGES")] = None,
+    truth: Annotated[str | None, option("True boxes or points of --test.", "FILE")] = None,
+    out: Out = None,
+    studies: Annotated[str | None, option("Of methods, ablations, sizes, annotation. Default: methods.", "A,B")] = None,
+    methods: Annotated[str | None, option(f"Of {', '.join(COMPARED)}. Default: all.", "A,B")] = None,
+    seeds: Annotated[str | None, option("Default: 0.", "0,1")] = None,
+    patches: Annotated[int | None, option("Score only this many seeded patches of 224 px, for slow methods.")] = None,
+    size_errors: Annotated[str | None, option("In percent. Default: 10, 20 and 30 either way.", "-10,10")] = None,
+    budgets: Annotated[str | None, option("In percent of the table's time. Default: six from 5.", "5,100")] = None,
+    train_truth: Annotated[str | None, option("Truth of IMAGES, for the annotation study.", "FILE")] = None,
+    config: Config = None,
+    **settings: Any,
+) -> None:
+    """Compare particle labellers on your data: methods, ablations, wrong sizes and annotation time."""
+    finish(call("benchmark", locals()))
 
 
 @app.command()
@@ -171,25 +205,7 @@ def annotate(
     **settings: Any,
 ) -> None:
     """Answer present or absent, or mark points, boxes or tags, in a browser."""
-    check_quickly(settings)
-    wsod_ray.annotate(
-        images or None,
-        out=out,
-        mode=mode,
-        classes=classes,
-        patch=patch,
-        port=port,
-        browser=browser,
-        config=config,
-        **settings,
-    )
-
-
-def check_quickly(settings: dict[str, Any]) -> None:
-    """A mistyped option should not wait for the imports of the real work."""
-    from wsod_ray import config
-
-    config.split({name: value for name, value in settings.items() if value is not None})
+    call("annotate", locals())
 
 
 @app.command()

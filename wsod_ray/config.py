@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from wsod_ray.errors import InputError
-from wsod_ray.settings import DETECTORS, PARTICLES, PRESETS, Resources, Settings, applies
+from wsod_ray.settings import DETECTORS, PARTICLES, PRESETS, Resources, Settings, applies, needs_paper_preset
 from wsod_ray.units import AUTO, Diameter, pixel_size_nm
 
 Group = TypeVar("Group")
@@ -123,6 +123,8 @@ def _resolved(base: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     for each in fields(Settings):
         if each.name in given and not applies(each, settings.method):
             raise InputError(f"{flag(each.name)} is no setting of the method {settings.method}; leave it out")
+        if each.name in given and needs_paper_preset(each, settings) and getattr(settings, each.name) != each.default:
+            raise InputError(f"{flag(each.name)} is a setting of --preset paper; add that, or leave it out")
     if settings.sam_checkpoint:
         from wsod_ray.io import storage
 

@@ -74,6 +74,18 @@ class Objects:
 
 
 @dataclass(frozen=True)
+class Marks:
+    """What a detector learns from one image, in original pixels. The scores of `objects` are the targets.
+
+    ignored: (K, 4) areas that are neither object nor background. decoys: (M, 2) x, y of rejected picks.
+    """
+
+    objects: Objects
+    ignored: Array = field(default_factory=lambda: np.zeros((0, 4)))
+    decoys: Array = field(default_factory=lambda: np.zeros((0, 2)))
+
+
+@dataclass(frozen=True)
 class Model:
     """What a fit learned.
 

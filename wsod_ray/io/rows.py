@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from wsod_ray.records import Array, Objects
+from wsod_ray.records import Array, Image, Objects
 
 CORNERS = ("x0", "y0", "x1", "y1")
 OBJECT = pa.struct(
@@ -43,6 +43,11 @@ class Row:
     error: str | None = None
     objects: Objects = field(default_factory=Objects)
     version: str = ""
+
+    @classmethod
+    def of(cls, name: str, image: Image, version: str = "") -> Self:
+        """Of an image that was read, and is not labelled yet."""
+        return cls(name, image.pixels.shape[1], image.pixels.shape[0], image.pixel_size_nm, version=version)
 
 
 def to_table(rows: Sequence[Row]) -> pa.Table:

@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 REPORT = "report.html"
 SHOWN_IMAGES = 24  # in the report; their activation maps are kept
 CHECKPOINT = "checkpoint.safetensors"
-RESULTS = ("model", "labels", "trials", "rounds", CHECKPOINT)
+RESULTS = ("model", "labels", "trials", "rounds", "fits", CHECKPOINT)
 OWN_BEFORE_RECORD = ("lock", "logs")  # a job killed at its start leaves only these
 
 

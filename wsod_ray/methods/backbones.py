@@ -22,3 +22,8 @@ def create_backbone(name: str, pretrained: bool, **options: Any) -> nn.Module:
         cause = str(error).splitlines()[0]
         raise InputError(f"the weights of {name} could not be fetched from the model hub: {cause}") from error
     return network
+
+
+def is_plain_transformer(network: nn.Module) -> bool:
+    """A ViT or DeiT: one grid of tokens through all its blocks, and a class token."""
+    return type(network).__name__ == "VisionTransformer" and network.cls_token is not None

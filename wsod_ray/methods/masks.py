@@ -1,4 +1,4 @@
-"""From a small grid of mask logits to COCO RLE at the image's size, with never a full-size mask in memory."""
+"""Masks on a small grid: their regions, boxes, and COCO RLE at the image's size, with no full-size mask in memory."""
 
 import math
 
@@ -57,3 +57,17 @@ def outline(logits: Array, area: tuple[float, ...], height: int, width: int) -> 
 def _interpolation(positions: Tensor, cells: int) -> Tensor:
     """(N, cells) weights that interpolate linearly at positions (N,), given in cells."""
     return F.relu(1 - (positions.clamp(0, cells - 1)[:, None] - torch.arange(cells)).abs())
+
+
+def regions_of(cam: Tensor, threshold: float) -> Tensor:
+    """(h, w) -> (R, h, w) bool: the 8-connected regions above `threshold`."""
+    parts, count = ndimage.label((cam > threshold).cpu().numpy(), EIGHT_CONNECTED)
+    return torch.from_numpy(parts == np.arange(1, count + 1)[:, None, None]).to(cam.device)
+
+
+def boxes_of(masks: Tensor) -> Tensor:
+    """(N, h, w) bool, none empty -> (N, 4) half-open boxes in fractions of the image. No loop, unlike torchvision's."""
+    sides = [hits.byte() for hits in (masks.any(1), masks.any(2))]
+    starts = [hits.argmax(1) / hits.shape[1] for hits in sides]
+    ends = [1 - hits.flip(1).argmax(1) / hits.shape[1] for hits in sides]
+    return torch.stack([*starts, *ends], 1)

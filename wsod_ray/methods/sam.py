@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -34,6 +34,12 @@ def normalised(pixels: Tensor) -> Tensor:
     """(..., 3, H, W) in 0..1 -> ImageNet's statistics."""
     mean, deviation = pixels.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
     return (pixels - mean) / deviation
+
+
+def as_grey_picture(pixels: Tensor) -> Tensor:
+    """(..., H, W) on any scale -> each in 0..1, with the contrast that networks know from photos."""
+    deviation, mean = torch.std_mean(pixels, (-2, -1), keepdim=True)
+    return (0.5 + (pixels - mean) / (5 * deviation + 1e-9)).clamp(0, 1)
 
 
 class Segmenter(ABC):
@@ -181,6 +187,11 @@ def load_segmenter(name: str, stored: Mapping[str, Array], device: torch.device,
             key.removeprefix("sam."): torch.tensor(value) for key, value in stored.items() if key.startswith("sam.")
         }
         return OriginalSegmenter(weights, device, dtype)
+    return _from_hub(name, device, dtype)
+
+
+@lru_cache(maxsize=1)  # a sweep's trials each make a labeller
+def _from_hub(name: str, device: torch.device, dtype: torch.dtype) -> Segmenter:
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,11 @@ from wsod_ray.methods.device import autocast, compute_dtype
 
 WARM_UP_SHARE = 0.1
 MAX_GRADIENT_NORM = 5.0
+
+
+def seed_for(seed: int, rank: int = 0, step: int = 0) -> int:
+    """A random stream for each worker, and for each step that a fit may resume from."""
+    return int(np.random.SeedSequence([seed, rank, step]).generate_state(1)[0])
 
 
 @dataclass

@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from wsod_ray.config import flag
-from wsod_ray.errors import InputError
+from wsod_ray.errors import ImageError, InputError
 from wsod_ray.io import storage
+from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.lease import Fence, Lease
 from wsod_ray.io.run import Run
 from wsod_ray.pipeline.cluster import Access, cluster, ray_log
 from wsod_ray.pipeline.progress import Progress
 from wsod_ray.settings import Resources
+from wsod_ray.units import Diameter
 
 if TYPE_CHECKING:
     from wsod_ray.pipeline.placement import Placement
 
+TRIED_BEFORE_START = 8  # images
 PathLike = str | os.PathLike[str]
 
 
@@ -40,6 +43,23 @@ def output_run(out: Any) -> Run:
     with storage.as_input(run.url):
         run.check_is_ours()
     return run
+
+
+def check_some_images(reader: Reader, entries: list[Entry], diameter: Diameter | None, must_read: bool) -> None:
+    """Refuse, before Ray starts, what is wrong with the arguments and not with one file: no pixel size, or stacks."""
+    refusals = []
+    for entry in entries[:TRIED_BEFORE_START]:
+        try:
+            # Decoding could be what kills a process, and that must not be the driver. So only headers are read.
+            pixel_size = reader.check_header(entry)
+            if diameter:
+                diameter.in_pixels(pixel_size)
+            return
+        except ImageError as error:
+            refusals.append(f"{entry.image}: {error}")
+    naming_an_option = [refusal for refusal in refusals if " --" in refusal]
+    if naming_an_option or must_read:
+        raise InputError((naming_an_option or refusals)[0])
 
 
 def check_same(run: Run, identity: Mapping[str, Any]) -> None:

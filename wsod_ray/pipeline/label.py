@@ -6,21 +6,20 @@ from typing import Any
 import pyarrow as pa
 
 from wsod_ray import config as configuration
-from wsod_ray.errors import ImageError, InputError
+from wsod_ray.errors import InputError
 from wsod_ray.io import storage, tables, tags
-from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.images import Reader
 from wsod_ray.io.labelled import LabelledImages, LabelSource, entries_named, store_labels
 from wsod_ray.io.listing import Paths, list_files
 from wsod_ray.io.manifest import Manifest, as_entries, find_entries, with_tags
 from wsod_ray.io.run import REPORT, Run
 from wsod_ray.io.status import Status, current_states, status
 from wsod_ray.io.walking import stat
-from wsod_ray.pipeline.job import PathLike, check_same, held, on_ray, output_run
+from wsod_ray.pipeline.job import TRIED_BEFORE_START, PathLike, check_same, check_some_images, held, on_ray, output_run
 from wsod_ray.reporting.report import write_report
 from wsod_ray.settings import PHOTOS, Resources, Settings
 from wsod_ray.units import AUTO, Diameter, diameter_for
 
-TRIED_BEFORE_START = 8  # images
 MAX_SHARD_IMAGES = 512
 MAX_SLOW_SHARD_IMAGES = 16  # a kill loses a shard's work, so slow labellers get small ones
 
@@ -97,7 +96,7 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     check_same(run, identity)
     if not run.record_with_results():
         some = as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed)
-        _try_some(reader, some[:TRIED_BEFORE_START], _known_diameter(settings, card), must_read=not card)
+        check_some_images(reader, some, _known_diameter(settings, card), must_read=not card)
     return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
 
 
@@ -112,23 +111,6 @@ def _known_diameter(settings: Settings, card: dict[str, Any] | None) -> Diameter
     if card and "diameter" in card["facts"]:
         return diameter_for(card["facts"], card["settings"], settings.diameter)
     return Diameter.parse(settings.diameter) if settings.diameter and settings.diameter != AUTO else None
-
-
-def _try_some(reader: Reader, entries: list[Entry], diameter: Diameter | None, must_read: bool) -> None:
-    """Refuse, before Ray starts, what is wrong with the arguments and not with one file: no pixel size, or stacks."""
-    refusals = []
-    for entry in entries:
-        try:
-            # Decoding could be what kills a process, and that must not be the driver. So only headers are read.
-            pixel_size = reader.check_header(entry)
-            if diameter:
-                diameter.in_pixels(pixel_size)
-            return
-        except ImageError as error:
-            refusals.append(f"{entry.image}: {error}")
-    naming_an_option = [refusal for refusal in refusals if " --" in refusal]
-    if naming_an_option or must_read:
-        raise InputError((naming_an_option or refusals)[0])
 
 
 def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> None:
@@ -166,8 +148,7 @@ def _execute(run: Run, plan: Plan, resources: Resources, limit: int | None) -> N
 
 def unfinished_shards(run: Run, plan: Plan, limit: int | None) -> tuple[Manifest, list[int]]:
     settings = plan.reader.settings
-    fast = settings.preset == "default" and settings.method in ("gaussian", "dense") and not settings.masks
-    max_images = MAX_SHARD_IMAGES if fast else MAX_SLOW_SHARD_IMAGES
+    max_images = MAX_SHARD_IMAGES if settings.is_quick else MAX_SLOW_SHARD_IMAGES
     manifest, wanted = run.manifest().planned(plan.entries, limit, settings.seed, max_images)
     finished = {number for number, state in current_states(run, manifest).items() if not state.failed}
     return manifest, [number for number in wanted if number not in finished]

@@ -47,9 +47,7 @@ class ShardLabeller:
         row = Row(entry.image, version=entry.version)
         try:
             image = replace(self.reader(entry), tags=self.tags.get(entry.image))
-            row = replace(
-                row, height=image.pixels.shape[0], width=image.pixels.shape[1], pixel_size_nm=image.pixel_size_nm
-            )
+            row = Row.of(entry.image, image, entry.version)
             return row, self.labeller.prepare(image)
         except ImageError as error:
             return replace(row, error=str(error)), None

@@ -13,7 +13,7 @@ from wsod_ray.io.manifest import Manifest, as_entries
 from wsod_ray.io.run import Run
 from wsod_ray.io.truth import Truth
 from wsod_ray.methods.detectors.geometry import particle_geometry, photo_geometry
-from wsod_ray.records import Array, Objects
+from wsod_ray.records import Marks
 from wsod_ray.settings import Settings
 from wsod_ray.units import Diameter
 
@@ -35,30 +35,24 @@ class Supervision:
     threshold: float
     diameter: Diameter | None
 
-    def marks(self, row: rows.Row) -> tuple[Objects, Array, Array] | None:
-        """An image's objects with their targets as scores, ignored boxes, and decoys. None to leave it out."""
+    def marks(self, row: rows.Row) -> Marks | None:
+        """None leaves the image out."""
         if row.error or (self.settings.truth_only and row.image not in self.truth.images):
             return None
         if row.image in self.truth.images:
-            true = self.truth.of(row, self.diameter)
-            masks = None if true.masks is None else np.array([mask["counts"] for mask in true.masks], object)
-            objects = Objects(true.boxes, np.ones(len(true.boxes)), true.labels, masks)
-            return objects[~true.ignore], true.boxes[true.ignore], np.zeros((0, 2))
+            return self.truth.of(row, self.diameter).as_marks()
         found = row.objects
         likely, counted = found.scores >= DOUBT * self.threshold, found.scores >= self.threshold
         if self.settings.targets == "soft":
-            return found[likely], np.zeros((0, 4)), found[~likely].centres
-        return (
-            replace(found[counted], scores=np.ones(counted.sum())),
-            found.boxes[likely & ~counted],
-            found[~likely].centres,
-        )
+            return Marks(found[likely], decoys=found[~likely].centres)
+        certain = replace(found[counted], scores=np.ones(counted.sum()))
+        return Marks(certain, found.boxes[likely & ~counted], found[~likely].centres)
 
     def survey(self) -> dict[str, Any]:
         """The detector's facts: its classes, working scale and anchors. Reads no pixels."""
         sides, count, wants_masks = [], 0, self.settings.method == "mask-rcnn"
         for row in self.run.rows():
-            if (marks := self.marks(row)) and len(found := marks[0]):
+            if (marks := self.marks(row)) and len(found := marks.objects):
                 if wants_masks and found.masks is None:
                     raise InputError(f"mask-rcnn needs masks, and {self.run} has none; label with --masks first")
                 unit = self.diameter.in_pixels(row.pixel_size_nm) if self.diameter else (row.width * row.height) ** 0.5
@@ -76,7 +70,7 @@ class Supervision:
         return facts | photo_geometry(np.vstack(sides))
 
     def samples(self, shard: int, manifest: Manifest, facts: dict[str, Any]) -> Iterator["Sample"]:
-        from wsod_ray.methods.detectors.samples import Marks, make_samples
+        from wsod_ray.methods.detectors.samples import make_samples
 
         entries = {entry.image: entry for entry in as_entries(manifest.shard(shard))}
         for row in rows.from_table(self.run.read_shard(shard)):
@@ -91,5 +85,5 @@ class Supervision:
                     f"{row.image} was labelled, but now: {error}; if the images have moved, give --images"
                 ) from error
             yield from make_samples(
-                image, Marks(*marks), facts, self.diameter.in_pixels(row.pixel_size_nm) if self.diameter else None
+                image, marks, facts, self.diameter.in_pixels(row.pixel_size_nm) if self.diameter else None
             )

@@ -51,8 +51,7 @@ class Sweep:
 
     @property
     def is_long(self) -> bool:
-        settings = self.reader.settings
-        return self.refits or settings.preset == "paper" or settings.method not in ("gaussian", "dense")
+        return self.refits or not self.reader.settings.is_quick
 
 
 def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
@@ -77,9 +76,10 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
         search.add_evaluated_point(trial.settings, trial.objective or 0, error=trial.state == "failed")
     _, most, each = job.placement.pool(wanted - len(done))
     stored, name, run, access, device = ray.put(sweep), uuid.uuid4().hex, job.run, job.access, job.placement.device
+    batch_size = job.placement.resources.batch_size
 
     def trainable(changes: dict[str, Any]) -> None:
-        bench = _bench(name, stored, access, device, int(each["num_cpus"]))
+        bench = _bench(name, stored, access, device, int(each["num_cpus"]), batch_size)
         for share in (FIRST_LOOK, 1.0) if bench.sweep.is_long else (1.0,):
             try:
                 figures, model = bench.try_out(changes, share)
@@ -137,7 +137,7 @@ def _starting_points(sweep: Sweep, done: list[Trial]) -> list[dict[str, Any]]:
     ]
 
 
-def _bench(name: str, stored: Any, access: Access, device: str, threads: int) -> Any:
+def _bench(name: str, stored: Any, access: Access, device: str, threads: int, batch_size: int) -> Any:
     if name not in _benches:
         import ray
         import torch
@@ -146,5 +146,5 @@ def _bench(name: str, stored: Any, access: Access, device: str, threads: int) ->
 
         access.grant()
         torch.set_num_threads(threads)
-        _benches[name] = Bench(ray.get(stored), torch.device(device))
+        _benches[name] = Bench(ray.get(stored), torch.device(device), batch_size)
     return _benches[name]

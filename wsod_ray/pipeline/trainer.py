@@ -5,7 +5,6 @@ import time
 import uuid
 from pathlib import Path
 
-import numpy as np
 import ray.train
 import safetensors.torch
 import torch
@@ -15,17 +14,12 @@ from torch import Tensor, nn
 from wsod_ray.io import storage
 from wsod_ray.io.run import CHECKPOINT
 from wsod_ray.methods.device import describe
-from wsod_ray.methods.training import Stage, Trainer
+from wsod_ray.methods.training import Stage, Trainer, seed_for
 from wsod_ray.pipeline.fitting import POLL_SECONDS, Worker
 from wsod_ray.records import Model
 
 CHECKPOINT_SECONDS = 10.0  # or twenty times what the last one took, if that is longer
 LOG_STEPS = 10
-
-
-def seed_for(seed: int, rank: int, step: int) -> int:
-    """Each worker has a stream of its own, and a resumed fit does not replay the batches that it has seen."""
-    return int(np.random.SeedSequence([seed, rank, step]).generate_state(1)[0])
 
 
 class WorkerTrainer(Trainer):
@@ -62,6 +56,8 @@ class WorkerTrainer(Trainer):
         self.curves.add_scalar("resumed from step", stage.done, stage.done)
 
     def stepped(self, stage: Stage, loss: Tensor) -> None:
+        if stage.resumable:  # so that a fit resumed from this step draws what an undisturbed one does
+            torch.manual_seed(seed_for(self.worker.settings.seed, self.rank, stage.done))
         if self.rank:
             return
         self.post(stage.name, stage.done, stage.steps)

@@ -15,32 +15,32 @@ from wsod_ray.io.rows import Row
 from wsod_ray.methods.detectors.fitting import fit_detector
 from wsod_ray.methods.detectors.samples import Reservoir
 from wsod_ray.methods.labeller import Labeller, labeller_class
-from wsod_ray.methods.training import Trainer
+from wsod_ray.methods.training import Trainer, seed_for
 from wsod_ray.pipeline.loading import load_labeller
 from wsod_ray.pipeline.sweep import Sweep
 from wsod_ray.records import Model, Objects
 from wsod_ray.settings import DETECTORS, Settings
 from wsod_ray.tuning import objectives
+from wsod_ray.units import Diameter
 
-PREPARED_WITH = (
-    "diameter",
-    "masks",
-    "backbone",
-    "precision",
-    "fine_tune",
-)  # other settings leave prepared images valid
+PREPARED_WITH = ("diameter", "masks", "backbone", "precision", "fine_tune")  # others leave prepared images valid
 
 
 @dataclass
 class Bench:
     sweep: Sweep
     device: torch.device
+    batch_size: int
     prepared: dict[tuple[str, bool], tuple[Row, Any]] = field(default_factory=dict)
     prepared_for: Any = None
 
     @cached_property
     def model(self) -> Model:
         return self.sweep.source.load_model()
+
+    @cached_property
+    def diameter(self) -> Diameter | None:
+        return self.sweep.source.diameter()
 
     def try_out(self, changes: dict[str, Any], share: float) -> tuple[dict[str, float], Model]:
         """With a `share` below 1, a first look: that share of a fit's steps, or else of the images."""
@@ -54,8 +54,7 @@ class Bench:
         labeller = load_labeller(model, settings, self.device)
         rows, found, seconds = self._label(labeller, entries, mirrored=False)
         if sweep.truth:
-            diameter = sweep.source.diameter()
-            objective, threshold = objectives.against_truth(found, [sweep.truth.of(row, diameter) for row in rows])
+            objective, threshold = objectives.against_truth(found, [sweep.truth.of(row, self.diameter) for row in rows])
         else:
             flipped = self._label(labeller, entries, mirrored=True)[1]
             back = [
@@ -98,15 +97,15 @@ class Bench:
         began = time.perf_counter()
         found = [
             objects
-            for first in range(0, len(good), 8)
-            for objects in labeller.label([each for _, each in good[first : first + 8]])
+            for first in range(0, len(good), self.batch_size)
+            for objects in labeller.label([each for _, each in good[first : first + self.batch_size]])
         ]
         return [row for row, _ in good], found, time.perf_counter() - began - labeller.shared_seconds
 
     def _prepare(self, labeller: Labeller[Any], entry: Entry, mirrored: bool) -> tuple[Row, Any]:
         try:
             image = self.sweep.reader(entry)
-            row = Row(entry.image, image.pixels.shape[1], image.pixels.shape[0], image.pixel_size_nm)
+            row = Row.of(entry.image, image)
             if mirrored:
                 image = replace(image, pixels=objectives.mirror(image.pixels, bool(labeller.settings.diameter)))
             return row, labeller.prepare(image)
@@ -114,7 +113,7 @@ class Bench:
             return Row(entry.image, error=str(error)), None
 
     def _fit(self, settings: Settings) -> Model:
-        torch.manual_seed(settings.seed)
+        torch.manual_seed(seed_for(settings.seed))
         trainer, source = Trainer(self.device, settings.precision), self.sweep.source
         if settings.method not in DETECTORS:
             assert self.sweep.examples

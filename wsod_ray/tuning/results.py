@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from wsod_ray.io import storage
 from wsod_ray.io.exports.boxes import as_text
+from wsod_ray.io.figures import GREEN, GREY, plain, save_figure
 from wsod_ray.io.run import Run
 
 # A validation set is small, and the best of thirty trials is partly luck. So the first trial, which has the
@@ -66,16 +67,14 @@ def write_plots(run: Run, trials: list[Trial], best: Trial, objective: str, loga
         figure = Figure((4.2 * columns, 3.2 * math.ceil(len(panels) / columns)), layout="constrained")
         for index, (name, values) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(math.ceil(len(panels) / columns), columns, index, xlabel=name, ylabel=objective)
-            places = [value if type(value) in (int, float) else str(value).replace("$", r"\$") for value in values]
-            axes.scatter(places, [trial.objective or 0 for trial in finished], color="#7d8898", s=20)
-            axes.scatter([places[finished.index(best)]], [best.objective or 0], color="#0b7f5c", s=70, label="chosen")
+            places = [value if type(value) in (int, float) else plain(str(value)) for value in values]
+            axes.scatter(places, [trial.objective or 0 for trial in finished], color=GREY, s=20)
+            axes.scatter([places[finished.index(best)]], [best.objective or 0], color=GREEN, s=70, label="chosen")
             if name in logarithmic:
                 axes.set_xscale("log")
             axes.grid(alpha=0.3)
         figure.axes[0].legend()
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png", dpi=110)
-        storage.write(run.path(file), buffer.getvalue())
+        save_figure(figure, run.path(file))
 
     draw("effects.png", {name: [trial.settings[name] for trial in finished] for name in best.settings})
     draw("speed.png", {"seconds per image, after the shared steps": [trial.seconds_per_image for trial in finished]})

@@ -8,7 +8,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from wsod_ray import config
 from wsod_ray.errors import InputError
-from wsod_ray.settings import Settings, applies
+from wsod_ray.settings import PARTICLES, Settings, applies
 
 Space = dict[str, BaseDistribution]
 
@@ -31,6 +31,11 @@ _CAM_SAM = {
     "refine": ["none", "confidence", "idnr"],
     "min_score": _THRESHOLDS["min_score"],
 }
+_RIVALS = {
+    "cam_threshold": {"low": 0.05, "high": 0.9},
+    "size_tolerance": {"low": 0.1, "high": 3.0, "log": True},
+    **_THRESHOLDS,
+}
 FIXED = ("method", "preset", "score_threshold", "name", "pixel_size", "stack", "workers", "rounds")
 
 
@@ -40,6 +45,8 @@ def default_space(settings: Settings) -> dict[str, Any]:
         return {**(_CAPSID_PAPER if paper else _GAUSSIAN), **_THRESHOLDS}
     if settings.method == "cam-sam":
         return {**_CAM_SAM, **({} if paper else {"max_prompts": {"low": 2, "high": 16}})}
+    if settings.method in PARTICLES:
+        return {name: values for name, values in _RIVALS.items() if name in settings.as_dict()}
     return {**_THRESHOLDS} if settings.diameter else {"min_score": _THRESHOLDS["min_score"]}
 
 

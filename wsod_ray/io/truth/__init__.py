@@ -14,7 +14,7 @@ from wsod_ray.io.exports.conventions import reversed_rows
 from wsod_ray.io.names import Names
 from wsod_ray.io.rows import Row
 from wsod_ray.io.truth.readers import Marked, read_marked
-from wsod_ray.records import Array, boxes_around
+from wsod_ray.records import Array, Marks, Objects, boxes_around
 from wsod_ray.units import Diameter
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,11 @@ class TrueObjects:
     labels: Array
     ignore: Array
     masks: Array | None = None
+
+    def as_marks(self) -> Marks:
+        masks = None if self.masks is None else np.array([mask["counts"] for mask in self.masks], object)
+        objects = Objects(self.boxes, np.ones(len(self.boxes)), self.labels, masks)
+        return Marks(objects[~self.ignore], self.boxes[self.ignore])
 
 
 @dataclass(frozen=True)

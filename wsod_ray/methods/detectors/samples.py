@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, islice, product
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from wsod_ray.methods.particles.field import flattened
 from wsod_ray.methods.photos.photo import as_photo
-from wsod_ray.records import Array, Image, Objects
+from wsod_ray.methods.tiles import tile_corners
+from wsod_ray.records import Array, Image, Marks, Objects
 
 CPU = torch.device("cpu")
 TILE = 384  # working pixels; a micrograph is cut up, so that all samples are of a like size
@@ -35,15 +36,6 @@ class Sample:
     ignored: Tensor
     decoys: Tensor
     instances: Tensor
-
-
-@dataclass(frozen=True)
-class Marks:
-    """An image's supervision, in original pixels. The scores of `objects` are the targets."""
-
-    objects: Objects
-    ignored: Array
-    decoys: Array
 
 
 def photo_scale(facts: Mapping[str, Any], height: int, width: int) -> float:
@@ -89,8 +81,7 @@ def _instance_map(found: Objects, size: tuple[int, int], where: Any) -> Array:
 
 
 def _tiles(sample: Sample, overlap: int) -> Iterator[Sample]:
-    starts = ([*range(0, side - TILE, TILE - overlap), max(0, side - TILE)] for side in sample.pixels.shape[1:])
-    for top, left in product(*starts):
+    for left, top in tile_corners(sample.pixels.shape[2], sample.pixels.shape[1], TILE, overlap):
         corner = torch.tensor([left, top])
         boxes, decoys = sample.boxes - corner.repeat(2), sample.decoys - corner
         near = ((boxes[:, 2:] > 0) & (boxes[:, :2] < TILE)).all(1)

@@ -43,6 +43,16 @@ class Atlas:
             spots.append([x0 + column, y0 + row])
         return self.patches.new_tensor(spots) * stride + 0.5
 
+    def tops(self, heat: Tensor, stride: int = 1) -> Tensor:
+        """(B,) the highest cell of `heat` in each patch."""
+        columns, rows = (self.best_spots(heat, stride) / stride).long().unbind(1)
+        return heat[rows, columns]
+
+    def lead(self, heat: Tensor, stride: int = 1) -> float:
+        """How far the present patches' tops lie above the absent ones', on average."""
+        tops = self.tops(heat, stride)
+        return float(tops[self.present].mean() - tops[~self.present].mean())
+
 
 def grown(patches: Tensor, margin: float) -> Tensor:
     """Patches (B, 4), wider by `margin` pixels on every side."""

@@ -3,13 +3,17 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wsod_ray.methods.particles.atlas import sample, window_points
 
-ZOOM = 0.1  # the largest log of the zoom
-GAIN = 0.3  # the largest log of the gain
-NOISE = 0.2  # the largest added noise, where the local contrast is about 1
+ZOOM = 0.15  # the largest log of the zoom
+MILD, HARSH = 0.4, 1.0
+BLUR = 0.8
+SKEW = 0.4
+GAIN = 0.7  # the largest log of the gain
+NOISE = 1.0  # the largest added noise, where the local contrast is about 1
 
 
 def uniform(low: float, high: float, *shape: int, like: Tensor) -> Tensor:
@@ -21,7 +25,7 @@ def choose(rows: Tensor, count: int) -> Tensor:
     return rows[torch.randint(len(rows), (count,), device=rows.device)]
 
 
-def random_windows(pixels: Tensor, centres: Tensor, side: int) -> tuple[Tensor, Tensor]:
+def random_windows(pixels: Tensor, centres: Tensor, side: int, harsh: bool = True) -> tuple[Tensor, Tensor]:
     """Windows of pixels (H, W) around centres (N, 2), at any angle, mirrored, zoomed and with other contrast.
 
     Returns the windows (N, 1, side, side), and where their pixels lie in the source (N, side, side, 2).
@@ -32,6 +36,21 @@ def random_windows(pixels: Tensor, centres: Tensor, side: int) -> tuple[Tensor, 
     turns = torch.stack([angle.cos(), angle.sin(), -angle.sin() * mirror, angle.cos() * mirror], 1).view(-1, 2, 2)
     points = window_points(centres, side, turns * uniform(-ZOOM, ZOOM, count, 1, 1, like=pixels).exp())
     windows = sample(pixels, points)[:, None]
-    gain = uniform(-GAIN, GAIN, count, 1, 1, 1, like=pixels).exp()
-    noise = torch.randn_like(windows) * uniform(0, NOISE, count, 1, 1, 1, like=pixels)
-    return gain * windows + noise, points
+    return _recorded_otherwise(windows, HARSH if harsh else MILD), points
+
+
+def _recorded_otherwise(windows: Tensor, strength: float) -> Tensor:
+    """(N, 1, h, w) with other focus, stain, dose and contrast."""
+
+    def amount(low: float, high: float) -> Tensor:
+        return uniform(strength * low, strength * high, len(windows), 1, 1, 1, like=windows)
+
+    def blurred(pixels: Tensor) -> Tensor:
+        return F.avg_pool2d(pixels, 3, stride=1, padding=1)
+
+    windows = torch.lerp(windows, blurred(windows), amount(-BLUR, BLUR))
+    windows = windows + amount(-SKEW, SKEW) * (windows.abs() - windows.abs().mean((2, 3), keepdim=True))
+    grain = torch.randn_like(windows)
+    grain = torch.lerp(grain, 2 * blurred(grain), uniform(0, 1, len(windows), 1, 1, 1, like=windows).square())
+    noise = amount(-NOISE / 3, NOISE).relu()
+    return amount(-GAIN, GAIN).exp() * (windows + noise * grain) / (1 + noise.square()).sqrt()

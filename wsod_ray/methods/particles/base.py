@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress as ignoring
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -36,6 +36,10 @@ class Picks:
     positions: Tensor
     scores: Tensor
     activation: Tensor | None = None
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls(torch.zeros(0, 2), torch.zeros(0))
 
 
 class ParticleLabeller(Labeller[Field]):

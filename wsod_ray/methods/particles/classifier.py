@@ -42,7 +42,7 @@ def _patch_loss(network: ParticleNet, atlas: Atlas, spots: Tensor, bonus: Tensor
     anywhere = middle + slack * uniform(-1, 1, BATCH, 2, like=middle)
     aimed = (spots[index] + uniform(-12, 12, BATCH, 2, like=middle)).clamp(middle - slack, middle + slack)
     aim = uniform(0, 1, BATCH, like=middle) < torch.where(present > 0, AIMED_SHARE[1], AIMED_SHARE[0])
-    windows, points = random_windows(atlas.pixels, torch.where(aim[:, None], aimed, anywhere), WINDOW)
+    windows, points = random_windows(atlas.pixels, torch.where(aim[:, None], aimed, anywhere), WINDOW, harsh=False)
     cells = points[:, ::STRIDE, ::STRIDE]
     logits = torch.where(inside(cells, grown(patches, STRIDE / 2)[:, None, None]), network(windows), -20).flatten(1)
     best = (logits + sample(bonus, cells).flatten(1) * present[:, None]).topk(2).indices

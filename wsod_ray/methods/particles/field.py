@@ -34,7 +34,7 @@ class Field:
     pixels: Tensor
     scale: tuple[float, float]
     diameter_px: float  # in original pixels
-    origin: tuple[int, int] = (0, 0)
+    origin: tuple[float, float] = (0, 0)
     original_shape: tuple[int, ...] = (0, 0)
     specimen: Tensor | None = None
     memo: dict[Any, Any] = dataclasses.field(default_factory=dict)  # see `Labeller.remembered`
@@ -45,6 +45,15 @@ class Field:
 
     def to_working(self, points: Array) -> Array:
         return (points - self.origin) / self.scale
+
+    def cropped(self, box: Array) -> "Field":
+        """The part within box (4,) of the original, and at least one pixel."""
+        corners, size = self.to_working(box.reshape(2, 2)).round().astype(int), np.array(self.pixels.shape[::-1])
+        start = corners[0].clip(0, size - 1)
+        window = tuple(map(slice, start[::-1], corners[1].clip(start + 1, size)[::-1]))
+        specimen = None if self.specimen is None else self.specimen[window]
+        origin = tuple(self.to_original(start))
+        return dataclasses.replace(self, pixels=self.pixels[window], specimen=specimen, origin=origin, memo={})
 
 
 def resample(pixels: Array, diameter_px: float, working_diameter: float, device: torch.device) -> Field:
@@ -150,7 +159,9 @@ def flatten(field: Field, diameter: float) -> Tensor:
     pixels, specimen = field.pixels, 1.0 if field.specimen is None else field.specimen.float()
     share = _coarse(specimen * torch.ones_like(pixels))
     coverage = _blur(share, sigma).clamp(min=1e-6)
-    detail = (pixels - _fine(_blur(_coarse(pixels * specimen), sigma) / coverage, pixels)) * specimen
+    coarse = _coarse(pixels * specimen)
+    slope = _plane(coarse, share)  # near an edge a blur sees one side only, and would leave a slope's brightness there
+    detail = (pixels - _fine(slope + _blur(coarse - slope * share, sigma) / coverage, pixels)) * specimen
     variance = _blur(_coarse(detail.square()), sigma) / coverage
     floor = CONTRAST_FLOOR**2 * variance.where(share > 0, torch.nan).nanmedian().nan_to_num() + 1e-10
     return detail * _fine(CONTRAST_FLOOR * (variance + floor).rsqrt(), pixels)
@@ -160,6 +171,16 @@ def flattened(pixels: Array, diameter_px: float, working_diameter: float, device
     """(H, W[, 3]) original pixels -> the field as the small networks see it: resampled, then flattened."""
     field = resample(pixels, diameter_px, working_diameter, device)
     return dataclasses.replace(field, pixels=flatten(field, working_diameter))
+
+
+def _plane(weighted: Tensor, weights: Tensor) -> Tensor:
+    """(h, w): the least-squares plane through values, given as their product with `weights`."""
+    y, x = torch.meshgrid(
+        *(torch.linspace(-1, 1, side, device=weights.device) for side in weights.shape), indexing="ij"
+    )
+    basis = torch.stack([torch.ones_like(x), x, y]).flatten(1)
+    moments = (basis * weights.flatten()) @ basis.T + 1e-3 * torch.eye(3, device=weights.device)
+    return (torch.linalg.solve_ex(moments, basis @ weighted.flatten())[0] @ basis).view_as(weights)
 
 
 def _coarse(pixels: Tensor) -> Tensor:

@@ -41,19 +41,28 @@ def squared_distances(pixels: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     return (columns - x).square(), (rows[:, None] - y).square()
 
 
-def masked(pixels: Tensor, centres: Tensor, sigma: float | Tensor, peak: float = 1.0) -> Tensor:
-    """Fade zero-mean pixels (N, 1, H, W) to their mean, away from centres (N, 2). All lengths in pixels."""
+def discs(pixels: Tensor, centres: Tensor, radius: float) -> Tensor:
+    """(N, 1, H, W) bool: the area within `radius` pixels of each of centres (N, 2), on pixels (..., H, W)."""
+    along_x, along_y = squared_distances(pixels, centres)
+    return along_x + along_y <= radius**2
+
+
+def masked(
+    pixels: Tensor, centres: Tensor, sigma: float | Tensor, peak: float = 1.0, fill: Tensor | None = None
+) -> Tensor:
+    """Away from centres (N, 2), fade zero-mean pixels (N, 1, H, W) to `fill`, or to their mean. Lengths in pixels."""
     along_x, along_y = (torch.exp(-square / (2 * sigma**2)) for square in squared_distances(pixels, centres))
-    return pixels * (peak * along_x * along_y)
+    shown = pixels * (peak * along_x * along_y)
+    return shown if fill is None else shown + fill * (1 - along_x * along_y)
 
 
-def optimise(classify: Classifier, pixels: Tensor, starts: Tensor, walk: Walk) -> Tensor:
+def optimise(classify: Classifier, pixels: Tensor, starts: Tensor, walk: Walk, fill: Tensor | None = None) -> Tensor:
     """Walk one mask over each of pixels (N, 1, H, W), from starts (N, 2). Returns the ends (N, 2) as x, y."""
     centres, visited = starts, []
     for step, (sigma, peak, rate) in enumerate(zip(walk.sigmas, walk.peaks, walk.rates, strict=True)):
         with torch.enable_grad():
             centres = centres.detach().requires_grad_()
-            (uphill,) = torch.autograd.grad(classify(masked(pixels, centres, sigma, peak)).sum(), centres)
+            (uphill,) = torch.autograd.grad(classify(masked(pixels, centres, sigma, peak, fill)).sum(), centres)
         move = rate * (pixels.shape[3] / 2) ** 2 * uphill
         move = move * (walk.max_step / move.norm(dim=1, keepdim=True)).clamp(max=1)
         x, y = (centres.detach() + move).unbind(1)
@@ -63,5 +72,5 @@ def optimise(classify: Classifier, pixels: Tensor, starts: Tensor, walk: Walk) -
     if not visited:
         return centres
     with torch.no_grad():
-        logits = torch.stack([classify(masked(pixels, at, walk.sigmas[-1], walk.peaks[-1])) for at in visited])
+        logits = torch.stack([classify(masked(pixels, at, walk.sigmas[-1], walk.peaks[-1], fill)) for at in visited])
     return torch.stack(visited)[logits.argmax(0), torch.arange(len(starts))]

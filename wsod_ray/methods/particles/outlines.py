@@ -10,7 +10,7 @@ from torch import Tensor
 from wsod_ray.methods.masks import outline, without_islands
 from wsod_ray.methods.particles.atlas import sample, window_points
 from wsod_ray.methods.particles.field import Field
-from wsod_ray.methods.sam import MASK_SIDE, PROMPTS_AT_ONCE, SIDE, Segmenter
+from wsod_ray.methods.sam import MASK_SIDE, PROMPTS_AT_ONCE, SIDE, Segmenter, as_grey_picture
 from wsod_ray.records import Objects
 
 # Picks are cut out and laid side by side, so one encoding serves 64 of them, each large enough for a good outline.
@@ -51,10 +51,7 @@ def _cell_logits(field: Field, centres: Tensor, segmenter: Segmenter) -> Tensor:
     zoom = torch.eye(2, device=centres.device)[None] * CELL_DIAMETERS * DETAIL / CELL
     points = window_points(centres, CELL, zoom)
     cells = sample(field.pixels, points.clamp(min=0.5).minimum(points.new_tensor(field.pixels.shape[::-1]) - 0.5))
-    cells = (0.5 + (cells - cells.mean((1, 2), keepdim=True)) / (5 * cells.std((1, 2), keepdim=True) + 1e-9)).clamp(
-        0, 1
-    )
-    mosaic = torch.cat([cells, cells.new_full((PER_SIDE**2 - len(cells), CELL, CELL), 0.5)])
+    mosaic = torch.cat([as_grey_picture(cells), cells.new_full((PER_SIDE**2 - len(cells), CELL, CELL), 0.5)])
     mosaic = mosaic.view(PER_SIDE, PER_SIDE, CELL, CELL).transpose(1, 2).reshape(SIDE, SIDE)
     (embedding,) = segmenter.embed([mosaic.expand(3, -1, -1)])
     side, chosen = MASK_SIDE // PER_SIDE, []

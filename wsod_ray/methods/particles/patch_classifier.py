@@ -1,23 +1,25 @@
 """The paper's classifier: any timm network, fine-tuned on 224 px patches."""
 
 import math
-from itertools import product
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wsod_ray.methods.backbones import create_backbone
+from wsod_ray.methods.backbones import create_backbone, is_plain_transformer
 from wsod_ray.methods.gradcam import activation_maps, last_spatial_layer
 from wsod_ray.methods.particles.atlas import Atlas, inside, sample, window_points
-from wsod_ray.methods.particles.augment import GAIN, choose, uniform
-from wsod_ray.methods.particles.gaussian import masked, squared_distances
+from wsod_ray.methods.particles.augment import choose, uniform
+from wsod_ray.methods.particles.gaussian import discs, masked
+from wsod_ray.methods.tiles import PATCH, tile_corners
 from wsod_ray.methods.training import Trainer
 
-PATCH = 224
 BATCH = 16
+GAIN = 0.3  # the largest log of the gain
 RATE = 5e-4
+TRANSFORMER_RATE = 5e-5  # without batch norm, the other rate undoes the pretraining
 TOP_SHARE = 0.01  # of a CAM, in which a walk starts
 MASKED_POOL = 256
 TILES_TRIED = 8  # of a present area larger than a patch, the most that are scored to find one with a particle
@@ -29,20 +31,19 @@ class PatchClassifier(nn.Module):
     def __init__(self, backbone: str, pretrained: bool = False) -> None:
         super().__init__()
         self.network = create_backbone(backbone, pretrained, in_chans=1, num_classes=1)
+        if is_plain_transformer(self.network):  # its head then reads any one token too, which TS-CAM needs
+            self.network.global_pool = "avg"  # type: ignore[assignment]
+
+    def on(self, device: torch.device) -> Self:
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pixels: Tensor) -> Tensor:
         logits: Tensor = self.network(pixels.contiguous(memory_format=torch.channels_last))
         return logits.float()
 
-    def cams(self, pixels: Tensor) -> Tensor:
-        """Grad-CAM: (N, 1, 224, 224) -> (N, 224, 224) in 0..1."""
-        return activation_maps(self, last_spatial_layer(self.network), pixels, [0] * len(pixels))
-
-
-def tile_corners(width: float, height: float) -> list[tuple[int, int]]:
-    """x, y of patches that cover an area. The last of a row or column overlaps its neighbour."""
-    xs, ys = ([*range(0, round(side) - PATCH, PATCH), max(0, round(side) - PATCH)] for side in (width, height))
-    return [(x, y) for y, x in product(ys, xs)]
+    def cams(self, pixels: Tensor, kind: str = "grad-cam") -> Tensor:
+        """(N, 1, 224, 224) -> (N, 224, 224) in 0..1."""
+        return activation_maps(self, last_spatial_layer(self.network), pixels, [0] * len(pixels), kind)
 
 
 def equation_1_peak(sigma: Any) -> Any:
@@ -61,9 +62,9 @@ def start_of(cam: Tensor) -> Tensor:
 
 
 def fit_patch_classifier(
-    classifier: PatchClassifier, atlas: Atlas, radius: float, trainer: Trainer, steps: int
+    classifier: PatchClassifier, atlas: Atlas, radius: float | None, trainer: Trainer, steps: int
 ) -> None:
-    """First on plain patches, as in the paper. Then also under masks on its own CAM's peaks.
+    """First on plain patches, as in the paper. Then, given a `radius`, also under masks on its CAM's peaks.
 
     Without that, a classifier fitted to few images calls every masked patch empty, and gives no useful gradient.
     """
@@ -78,30 +79,50 @@ def fit_patch_classifier(
             classifier(gain * pixels.rot90(turns, (2, 3)).flip([3] * mirror))[:, 0], target
         )
 
-    def plain(count: int) -> tuple[Tensor, Tensor]:
-        having = [_likeliest_tile(classifier, atlas, patch) for patch in choose(present, count)]
-        return _tiles(atlas, choose(absent, count)), torch.stack(having)
+    plain = partial(plain_tiles, classifier, atlas)
+    rate = TRANSFORMER_RATE if is_plain_transformer(classifier.network) else RATE
 
-    trainer.fit("classifier", classifier, lambda: loss(*plain(BATCH // 2)), -(-steps // 2), RATE)
+    each_stage = -(-steps // 2) if radius else steps
+    trainer.fit("classifier", classifier, lambda: loss(*plain(BATCH // 2)), each_stage, rate)
+    if not radius:
+        return
     pool = plain(min(MASKED_POOL, 2 * len(present)))[1]
     centres = torch.stack([start_of(cam) for some in pool.split(BATCH) for cam in classifier.cams(some)])
 
     def with_masks() -> Tensor:
-        count = BATCH * 3 // 8
+        count = BATCH // 4
         chosen, anywhere = torch.randint(len(pool), (count,)), uniform(0, PATCH, count, 2, like=pool)
         without = _under_masks(_tiles(atlas, choose(absent, count)), anywhere, radius)
         having = _under_masks(pool[chosen], centres[chosen], radius)
-        return loss(*map(torch.cat, zip((without, having), plain(BATCH // 8), strict=True)))
+        # A removed particle leaves a smooth disc, which must not pass for another particle.
+        holed = (
+            tiles * ~discs(tiles, uniform(0, PATCH, len(tiles), 2, like=pool), radius) for tiles in plain(BATCH // 4)
+        )
+        return loss(*map(torch.cat, zip((without, having), holed, strict=True)))
 
-    trainer.fit("classifier, under masks", classifier, with_masks, -(-steps // 2), RATE)
+    trainer.fit("classifier, under masks", classifier, with_masks, each_stage, rate)
+
+
+def plain_tiles(classifier: PatchClassifier, atlas: Atlas, count: int) -> tuple[Tensor, Tensor]:
+    """(count, 1, 224, 224) random absent tiles, and as many present ones."""
+    having = [_likeliest_tile(classifier, atlas, patch) for patch in choose(atlas.patches[atlas.present], count)]
+    return _tiles(atlas, choose(atlas.patches[~atlas.present], count)), torch.stack(having)
+
+
+@torch.no_grad()
+def emptiest_tile(classifier: PatchClassifier, atlas: Atlas) -> Tensor:
+    """(1, 224, 224) background: of some absent tiles, the one with the lowest score."""
+    tiles = _tiles(atlas, choose(atlas.patches[~atlas.present], BATCH))
+    return tiles[classifier(tiles).argmin()]
 
 
 def _under_masks(pixels: Tensor, centres: Tensor, radius: float) -> Tensor:
     """Patches (N, 1, 224, 224) as the search shows them: under a Gaussian at centres (N, 2), or a third as one disc."""
     sigmas = radius * uniform(math.log(0.5), math.log(3), len(pixels), 1, 1, 1, like=pixels).exp()
-    discs = sum(squared_distances(pixels, centres)) <= radius**2
     as_disc = torch.rand_like(sigmas) < 1 / 3
-    return torch.where(as_disc, pixels * discs, masked(pixels, centres, sigmas) * equation_1_peak(sigmas))
+    return torch.where(
+        as_disc, pixels * discs(pixels, centres, radius), masked(pixels, centres, sigmas) * equation_1_peak(sigmas)
+    )
 
 
 def _tiles(atlas: Atlas, patches: Tensor) -> Tensor:

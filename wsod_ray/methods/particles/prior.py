@@ -57,12 +57,6 @@ def roundness(atlas: Atlas) -> Tensor:
 
     Scaled so that the best response in a present patch is 1 on average.
     """
-    best, best_lead = atlas.pixels, -torch.inf
-    for response in _responses(atlas.pixels, SIZES):
-        for signed in (response, -response):
-            columns, rows = (atlas.best_spots(signed, BINNING) / BINNING).long().unbind(1)
-            tops = signed[rows, columns]
-            lead = float(tops[atlas.present].mean() - tops[~atlas.present].mean())
-            if lead > best_lead:
-                best, best_lead = signed / tops[atlas.present].mean().clamp(min=1e-6), lead
-    return _unbinned(best, atlas.pixels)
+    signed = (each for response in _responses(atlas.pixels, SIZES) for each in (response, -response))
+    best = max(signed, key=lambda each: atlas.lead(each, BINNING))
+    return _unbinned(best / atlas.tops(best, BINNING)[atlas.present].mean().clamp(min=1e-6), atlas.pixels)

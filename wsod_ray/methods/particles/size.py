@@ -47,13 +47,11 @@ def find_diameter(examples: Iterator[Image], device: torch.device) -> Diameter:
     def discs_at(size_px: float) -> tuple[float, Atlas, Tensor]:
         diameter = Diameter(size_px, unit and size_px * unit)
         atlas = pack(_fields(images, diameter, device))
-        response, leads = blobs(atlas.pixels), []
-        for signed in (response, -response):
-            spots = atlas.best_spots(signed, 1)
-            tops = sample(signed, spots[None, None]).flatten()
-            strong = atlas.present & (tops >= tops[atlas.present].median())
-            leads.append((float(tops[atlas.present].mean() - tops[~atlas.present].mean()), atlas, spots[strong]))
-        return max(leads, key=lambda lead: lead[0])
+        bright = blobs(atlas.pixels)
+        signed = max((bright, -bright), key=atlas.lead)
+        tops = atlas.tops(signed)
+        strong = atlas.present & (tops >= tops[atlas.present].median())
+        return atlas.lead(signed), atlas, atlas.best_spots(signed, 1)[strong]
 
     smallest = max(SMALLEST_PX, side / MOST_ACROSS)
     sizes = smallest * 2 ** np.arange(0, max(0.1, np.log2(side / FEWEST_ACROSS / smallest)), 1 / 3)

@@ -16,8 +16,7 @@ from wsod_ray.methods.labeller import Examples, Labeller, loaded, weights_of
 from wsod_ray.methods.masks import outline, without_islands
 from wsod_ray.methods.photos.heads import Heads, Tagged, bounded, fine_tune, fit_heads
 from wsod_ray.methods.photos.idnr import APPEARANCE, NoiseModel, anchor_boxes, fit_noise_model, pooled
-from wsod_ray.methods.photos.photo import Backbone, Photo, as_photo
-from wsod_ray.methods.photos.regions import GRID
+from wsod_ray.methods.photos.photo import GRID, Backbone, Photo, as_photo
 from wsod_ray.methods.sam import PROMPTS_AT_ONCE, Embedding, Segmenter, load_segmenter
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Image, Model, Objects

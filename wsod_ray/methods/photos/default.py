@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from wsod_ray.methods.masks import boxes_of, regions_of
 from wsod_ray.methods.photos.base import CamSamLabeller, Found
 from wsod_ray.methods.photos.heads import Heads
-from wsod_ray.methods.photos.photo import Photo
-from wsod_ray.methods.photos.regions import GRID, boxes_of, regions_of
+from wsod_ray.methods.photos.photo import GRID, Photo
 from wsod_ray.methods.sam import MASK_SIDE, Embedding
 from wsod_ray.records import Array
 from wsod_ray.settings import Settings

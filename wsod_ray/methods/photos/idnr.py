@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wsod_ray.methods.photos.regions import boxes_of, regions_of
+from wsod_ray.methods.masks import boxes_of, regions_of
 from wsod_ray.methods.training import Trainer
 
 LAYOUT = 8  # cells along a side of the window around a box

@@ -15,6 +15,7 @@ from wsod_ray.methods.sam import SIDE
 from wsod_ray.pictures import shrunk
 from wsod_ray.records import Image
 
+GRID = 64  # CAMs and masks are compared on this many cells along each side of an image
 MAX_ASPECT = 8  # a longer image is squeezed, so that its patches stay few
 
 

@@ -1,0 +1,78 @@
+"""Other programs' files, against what their own libraries read: python -m benchmarks.formats DATA [PART ...]
+
+DATA/formats/expected.csv lists each file with its shape, mean and pixel size, or its number of coordinates.
+"""
+
+import csv
+import math
+from collections import Counter
+
+import numpy as np
+
+import wsod_ray
+from benchmarks.common import parse_arguments, print_table, workspace
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.listing import Root
+from wsod_ray.io.run import Run
+from wsod_ray.io.simulated import write_simulated
+from wsod_ray.io.truth.readers import read_marked
+from wsod_ray.settings import Settings
+from wsod_ray.simulation import simulate
+
+UNSET_NM = 0.1  # an MRC header's 1 Å
+
+
+def expected(data, column):
+    with (data / "formats/expected.csv").open() as file:
+        return [row for row in csv.DictReader(file) if row[column]]
+
+
+def images(data, folder):
+    """Through `wsod label --stack sum`. A mean is not stored, so it comes from the same reader."""
+    write_simulated(str(folder / "simulated"), {f"{seed}.png": simulate(seed) for seed in range(4)}, 64)
+    listed, options = expected(data, "shape"), {"diameter": "4px", "stack": "sum"}
+    with wsod_ray.cluster():
+        labels = folder / "simulated/presence.csv"
+        wsod_ray.label(folder / "simulated/images", labels=labels, method="dog", diameter="32px", out=folder / "dog")
+        paths = [data / "formats" / each["file"] for each in listed]
+        wsod_ray.label(paths, model=folder / "dog", out=folder / "formats", **options)
+    rows, reader = (
+        {row.image: row for row in Run(folder / "formats").rows()},
+        Reader(Root(str(data / "formats")), Settings(**options)),
+    )
+    outcomes = Counter()
+    for each in listed:
+        row, (*frames, height, width) = rows[each["file"]], map(int, each["shape"].split("x"))
+        if not row.width:
+            outcomes["refused, with the cause"] += 1
+            print(f"{row.image}: {row.error}")
+            continue
+        mean, size = reader(Entry(row.image, row.image)).pixels.mean(dtype=float), float(each["pixel_size_nm"] or 0)
+        right = (row.height, row.width) == (height, width)
+        right &= math.isclose(mean / math.prod(frames), float(each["mean"]), rel_tol=1e-4, abs_tol=1e-6)
+        right &= math.isclose(row.pixel_size_nm or 0, 0 if size == UNSET_NM else size, rel_tol=1e-4)
+        outcomes["as listed" if right else "different"] += 1
+        if not right:
+            print(f"{row.image}: {row.height}x{row.width}, mean {mean:g}, {row.pixel_size_nm} nm; listed: {each}")
+    print_table(["Images", "Count"], outcomes.items())
+
+
+def coordinates(data, folder):
+    """A file lists a particle's centre or its corner, as a pixel's index."""
+    table = []
+    for each in expected(data, "n_coords"):
+        try:
+            boxes = np.vstack([marked.boxes for marked in read_marked(str(data / "formats" / each["file"]))])
+        except wsod_ray.InputError as error:
+            table.append([each["file"], each["n_coords"], "", str(error)])
+            continue
+        first = [float(each["first_x"]), float(each["first_y"])]
+        table.append([each["file"], each["n_coords"], len(boxes), float(np.abs(boxes[:, :2] - first).max(1).min())])
+    print_table(["Coordinates", "Listed", "Read", "The first one is off by, px"], table)
+
+
+if __name__ == "__main__":
+    arguments, parts = parse_arguments(__doc__, images, coordinates)
+    with workspace(arguments.keep) as scratch:
+        for part in parts:
+            part(arguments.data, scratch)

@@ -1,0 +1,1 @@
+"""What `wsod benchmark` compares, how each entry is measured, and the table and plots. No Ray in here."""

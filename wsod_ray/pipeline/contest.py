@@ -1,0 +1,109 @@
+"""Ray tasks fit and measure a benchmark's entries. Each stores its own result, which is what a restart resumes from."""
+
+import hashlib
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from wsod_ray.comparison import results
+from wsod_ray.comparison.plan import Entry, Fit
+from wsod_ray.io import images, storage
+from wsod_ray.io.labelled import LabelledImages
+from wsod_ray.io.lease import Fence
+from wsod_ray.io.run import Run
+from wsod_ray.io.truth import Truth
+from wsod_ray.pipeline.cluster import Access
+from wsod_ray.pipeline.job import Job
+from wsod_ray.units import Diameter
+
+
+@dataclass(frozen=True)
+class Contest:
+    """What every entry learns from, and is scored on."""
+
+    examples: LabelledImages
+    train_truth: Truth | None
+    test_reader: images.Reader
+    test_entries: list[images.Entry]
+    truth: Truth
+    diameter: Diameter
+
+    def digests(self) -> dict[str, str]:
+        def of_files(entries: list[images.Entry]) -> str:
+            return hashlib.sha256(repr([(each.image, each.size) for each in entries]).encode()).hexdigest()
+
+        labels = self.examples.labels.digest() + of_files(self.examples.entries)
+        return {"labels": labels, "truth": self.truth.digest(), "test": of_files(self.test_entries)}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """The work of one task."""
+
+    contest: Contest
+    run: Run
+    fence: Fence
+    access: Access
+    device: str
+    threads: int
+
+    def __call__(self, work: Fit | Entry) -> None:
+        import torch
+
+        self.access.grant()
+        torch.set_num_threads(self.threads)
+        (self._fit if isinstance(work, Fit) else self._measure)(work, torch.device(self.device))  # type: ignore[arg-type]
+
+    def _fit(self, fit: Fit, device: Any) -> None:
+        import torch
+
+        from wsod_ray.comparison.fitting import fit_entry
+        from wsod_ray.methods.training import Trainer, seed_for
+
+        torch.manual_seed(seed_for(fit.settings.seed))
+        began, trainer = time.perf_counter(), Trainer(device, fit.settings.precision)
+        model = fit_entry(fit, self.contest.examples, self.contest.train_truth, trainer)
+        self.fence.check()
+        facts = model.facts | {"fit_seconds": time.perf_counter() - began}
+        results.fit_of(self.run, fit.key).save_model(replace(model, facts=facts))
+
+    def _measure(self, entry: Entry, device: Any) -> None:
+        from wsod_ray.comparison.measuring import Exam
+        from wsod_ray.pipeline.loading import load_labeller
+
+        contest, model = self.contest, results.fit_of(self.run, entry.fit.key).load_model()
+        exam = Exam(contest.test_reader, contest.test_entries, contest.truth, contest.diameter)
+        figures = exam.measure(load_labeller(model, entry.settings, device), entry.caption.patches)
+        self.fence.check()
+        results.save_outcome(self.run, entry.key, figures | {"fit_seconds": model.facts["fit_seconds"]})
+
+
+def run_entries(job: Job, contest: Contest, entries: list[Entry]) -> None:
+    """An entry waits only for its own fit. One that fails is recorded, and the others go on."""
+    import ray
+
+    entries = list({entry.key: entry for entry in entries}.values())
+    fits = {entry.fit.key: entry.fit for entry in entries}
+    unfitted = {key: fit for key, fit in fits.items() if not results.fit_of(job.run, key).model_card()}
+    ready: list[Fit | Entry] = [*unfitted.values(), *(entry for entry in entries if entry.fit.key not in unfitted)]
+    _, most, each = job.placement.pool(len(entries))
+    stored = ray.put(Contestant(contest, job.run, job.fence, job.access, job.placement.device, int(each["num_cpus"])))
+    task: Any = ray.remote(lambda contestant, work: contestant(work)).options(**each)
+    running: dict[Any, Fit | Entry] = {}
+    done, total = 0, len(unfitted) + len(entries)
+    while ready or running:
+        job.progress.show("comparing", done, total, "fits and entries", job.placement.device.upper())
+        while ready and len(running) < most:
+            work = ready.pop(0)
+            running[task.remote(stored, work)] = work
+        (ended,), _ = ray.wait(list(running))
+        work, done = running.pop(ended), done + 1
+        waiting = [entry for entry in entries if isinstance(work, Fit) and entry.fit.key == work.key]
+        try:
+            ray.get(ended)
+            ready += waiting
+        except ray.exceptions.RayError as error:
+            job.fence.check()
+            for key in [entry.key for entry in waiting] or [work.key]:
+                results.save_outcome(job.run, key, {"error": storage.reason(getattr(error, "cause", error))})
+            done += len(waiting)
