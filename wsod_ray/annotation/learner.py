@@ -15,21 +15,21 @@ _advisors: list["Advisor"] = []  # in the learning process: the one advisor, whi
 
 
 class Learner:
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, patch: float) -> None:
+        self.reader, self.patch = reader, patch
         # Unlike multiprocessing, loky does not run the user's script again in the new process.
         self.executor = loky.ProcessPoolExecutor(1)
 
     def advise(self, images: list[tuple[Entry, float]], answers: list[Answers]) -> Advice:
         """`images`, each with its particles' size in pixels, may only grow from call to call."""
-        advice: Advice = self.executor.submit(_advise, self.reader, images, answers).result()
+        advice: Advice = self.executor.submit(_advise, self.reader, self.patch, images, answers).result()
         return advice
 
     def close(self) -> None:
         self.executor.shutdown(wait=False, kill_workers=True)
 
 
-def _advise(reader: Reader, images: list[tuple[Entry, float]], answers: list[Answers]) -> Advice:
+def _advise(reader: Reader, patch: float, images: list[tuple[Entry, float]], answers: list[Answers]) -> Advice:
     if not _advisors:
         if hasattr(os, "nice"):
             os.nice(19)
@@ -40,7 +40,7 @@ def _advise(reader: Reader, images: list[tuple[Entry, float]], answers: list[Ans
         from wsod_ray.methods.training import Trainer
 
         torch.set_num_threads(max(1, min(4, loky.cpu_count() - 1)))
-        _advisors.append(Advisor(Trainer(best_device()), reader.settings.seed))
+        _advisors.append(Advisor(Trainer(best_device()), reader.settings.seed, patch))
     (advisor,) = _advisors
     for entry, diameter_px in images[len(advisor.fields) :]:
         advisor.add(reader(entry), diameter_px)

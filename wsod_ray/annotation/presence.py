@@ -52,7 +52,7 @@ class PresenceSession(Session):
         self.pool: list[Shown] = []
         self.admitting, self.refitting = threading.Lock(), False
         self.spots: deque[tuple[int, float, float]] = deque()
-        self.learner = Learner(reader)
+        self.learner = Learner(reader, patch)
         self.learning, self.fitted_on, self.ended, self.changed = "starting", -REFIT_EVERY, False, threading.Event()
         if not self._admit_one():
             name, why = next(iter(self.problems.items()))

@@ -136,7 +136,8 @@ class Plan:
 
 def _fitted_as(name: str, settings: Settings) -> Settings:
     """Methods on one kind of patch classifier share its fit, so they differ in nothing but how they use it."""
-    if settings.method not in ON_PATCH_CLASSIFIER and settings.preset != "paper":
+    classifies = settings.method in ON_PATCH_CLASSIFIER or settings.preset == "paper"
+    if not classifies or (name not in ON_TRANSFORMER and "resnet" not in settings.backbone):
         return settings
     shaping = {key: getattr(settings, key) for key in ("backbone", "steps", "seed", "precision", *OF_THE_DATA)}
     return config.for_fit("re-attention" if name in ON_TRANSFORMER else "grad-cam", shaping)

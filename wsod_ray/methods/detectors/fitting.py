@@ -10,17 +10,16 @@ from torch import Tensor, nn
 from wsod_ray.methods.detectors.samples import Reservoir, Sample
 from wsod_ray.methods.detectors.views import particle_view, photo_view
 from wsod_ray.methods.labeller import loaded, weights_of
-from wsod_ray.methods.particles.atlas import Atlas, grown, sample, shelve
-from wsod_ray.methods.particles.cam import dense_cam, peaks
-from wsod_ray.methods.particles.network import DIAMETER, ParticleNet, pretrained
-from wsod_ray.methods.particles.picks import FLOOR_LOGIT, SortedPicks
-from wsod_ray.methods.particles.self_training import BATCH, picks_loss
+from wsod_ray.methods.particles.atlas import Atlas, shelve
+from wsod_ray.methods.particles.network import ParticleNet, pretrained
+from wsod_ray.methods.particles.picks import SortedPicks
+from wsod_ray.methods.particles.self_training import BATCH, MINING_STEPS, picks_losses
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
 RCNN_WINDOW = 4  # diameters
-DENSE_SAMPLES, DENSE_STEPS = 150, 200  # in one atlas, and on it
+DENSE_SAMPLES = 150  # in one atlas
 
 
 def fit_detector(
@@ -54,7 +53,7 @@ def fit_detector(
 def _dense_losses(
     network: ParticleNet, shared: nn.Module, reservoir: Reservoir, trainer: Trainer, batch: int
 ) -> Iterator[Tensor]:
-    """As in the default labeller's self-training. Now and then: other samples, and the network's worst mistakes."""
+    """As in the default labeller's self-training. Now and then the atlas is packed with other samples."""
     while True:
         with torch.autocast(trainer.device.type, enabled=False):
             samples = reservoir.take(DENSE_SAMPLES)
@@ -70,13 +69,10 @@ def _dense_losses(
                 [each.ignored.clamp(min=0).minimum(size[:, 2:].repeat(1, 2)) + at for each, at, size in placed]
             )
             centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).to(trainer.device)
-            _, spots, logits = peaks(dense_cam(network.folded(trainer.dtype), atlas.pixels[None]), FLOOR_LOGIT)
-            spots = spots[logits.argsort(descending=True)]
-            taken = atlas.area_of(torch.cat([grown(boxes, -DIAMETER / 5), ignored])).float()
-            false = spots[sample(taken, spots[None, None]).flatten() < 0.5]
             heights = torch.cat([each.scores for each in samples]).to(trainer.device)
-            loss = picks_loss(shared, atlas, SortedPicks(centres, heights, centres[:0], false), ignored, batch)
-        yield from (loss() for _ in range(DENSE_STEPS))
+        picks = SortedPicks(centres, heights, centres[:0], centres[:0])
+        losses = picks_losses(network, shared, atlas, picks, trainer.dtype, ignored, batch)
+        yield from itertools.islice(losses, MINING_STEPS)
 
 
 def _rcnn_loss(

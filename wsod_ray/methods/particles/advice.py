@@ -1,10 +1,11 @@
 """Which patches to ask a person about next, given the answers so far."""
 
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.spatial import KDTree
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from wsod_ray.methods.particles.classifier import fit_classifier
 from wsod_ray.methods.particles.field import Field, flattened
 from wsod_ray.methods.particles.network import DIAMETER, STRIDE, pretrained
 from wsod_ray.methods.particles.prior import blobs
+from wsod_ray.methods.thresholds import MARGIN
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Advice, Answers, Array, Image, inside_each
 from wsod_ray.settings import Settings
@@ -25,8 +27,9 @@ STEADY_OVERLAP, STEADY_FITS = 0.9, 3
 
 
 class Advisor:
-    def __init__(self, trainer: Trainer, seed: int) -> None:
-        self.trainer, self.seed = trainer, seed
+    def __init__(self, trainer: Trainer, seed: int, patch: float) -> None:
+        """`patch`: the side of those that are shown, in diameters."""
+        self.trainer, self.seed, self.patch = trainer, seed, patch
         self.fields: list[Field] = []
         self.picks: Array | None = None
         self.steady_fits = 0
@@ -47,11 +50,13 @@ class Advisor:
         atlas = pack((field, own) for field, own in zip(self.fields, answers, strict=True) if len(own.present))
         fit_classifier(network, atlas, self.trainer, STEPS)
         folded = network.folded(self.trainer.dtype)
-        found = self._peaks([dense_cam(folded, field.pixels[None], views=2)[0] for field in self.fields], -6)
+        cams = [dense_cam(folded, field.pixels[None], views=2)[0] for field in self.fields]
+        found = self._peaks(cams, -6)
         self._compare(found[found[:, 3] > 0])
         spots = _open_spots(found, answers)
         # Doubtful spots teach the most. Likely ones catch debris that fools the fit, and keep the answers balanced.
-        doubtful = spots[np.argsort(np.abs(spots[:, 3]))]
+        alone = self._away_from_neighbours(spots, cams)
+        doubtful = alone[np.argsort(np.abs(alone[:, 3]))]
         likely = np.random.default_rng(len(present)).permutation(spots[spots[:, 3] > 0])
         return Advice(_interleaved(doubtful[::2], likely, doubtful[1::2]), True, self.steady_fits >= STEADY_FITS)
 
@@ -63,6 +68,22 @@ class Advisor:
             rows.append(np.c_[np.full(len(heights), number), field.to_original(positions), heights])
         found = np.vstack(rows)
         return found[np.argsort(-found[:, 3])]
+
+    def _away_from_neighbours(self, spots: Array, cams: list[Tensor]) -> Array:
+        """Each of spots (N, 4) as the middle of the emptiest patch that holds it, with that patch's highest logit.
+
+        A patch that also shows a clear particle is present in any case, and teaches nothing about the spot.
+        """
+        shifts = max(0.0, self.patch - 1.2) / 2 * DIAMETER * np.array(list(product((0, -1, 1), repeat=2)))
+        reach, moved = round((self.patch / 2 + MARGIN) * DIAMETER / STRIDE), spots.copy()
+        for number, (field, cam) in enumerate(zip(self.fields, cams, strict=True)):
+            here = spots[:, 0] == number
+            middles = field.to_working(spots[here, None, 1:3]) + shifts
+            columns, rows = (middles / STRIDE).round().astype(int).clip(0, np.subtract(cam.shape[::-1], 1)).T
+            highest = ndimage.maximum_filter(cam.cpu().numpy(), 2 * reach + 1)[rows, columns]
+            moved[here, 1:3] = field.to_original(middles[np.arange(here.sum()), highest.argmin(0)])
+            moved[here, 3] = highest.min(0)
+        return moved
 
     def _compare(self, picks: Array) -> None:
         """Count the fits in a row whose picks are nearly those of the fit before."""

@@ -10,10 +10,9 @@ from wsod_ray.methods.particles.atlas import sample, window_points
 
 ZOOM = 0.15  # the largest log of the zoom
 MILD, HARSH = 0.4, 1.0
-BLUR = 0.8
-SKEW = 0.4
+SKEW = 0.25
 GAIN = 0.7  # the largest log of the gain
-NOISE = 1.0  # the largest added noise, where the local contrast is about 1
+NOISE = 0.6  # the largest added noise, where the local contrast is about 1
 
 
 def uniform(low: float, high: float, *shape: int, like: Tensor) -> Tensor:
@@ -40,17 +39,15 @@ def random_windows(pixels: Tensor, centres: Tensor, side: int, harsh: bool = Tru
 
 
 def _recorded_otherwise(windows: Tensor, strength: float) -> Tensor:
-    """(N, 1, h, w) with other focus, stain, dose and contrast."""
+    """(N, 1, h, w) with another stain, dose and contrast."""
 
     def amount(low: float, high: float) -> Tensor:
         return uniform(strength * low, strength * high, len(windows), 1, 1, 1, like=windows)
 
-    def blurred(pixels: Tensor) -> Tensor:
-        return F.avg_pool2d(pixels, 3, stride=1, padding=1)
-
-    windows = torch.lerp(windows, blurred(windows), amount(-BLUR, BLUR))
     windows = windows + amount(-SKEW, SKEW) * (windows.abs() - windows.abs().mean((2, 3), keepdim=True))
     grain = torch.randn_like(windows)
-    grain = torch.lerp(grain, 2 * blurred(grain), uniform(0, 1, len(windows), 1, 1, 1, like=windows).square())
+    grain = torch.lerp(
+        grain, 2 * F.avg_pool2d(grain, 3, 1, 1), uniform(0, 1, len(windows), 1, 1, 1, like=windows).square()
+    )
     noise = amount(-NOISE / 3, NOISE).relu()
     return amount(-GAIN, GAIN).exp() * (windows + noise * grain) / (1 + noise.square()).sqrt()

@@ -18,7 +18,7 @@ from wsod_ray.methods.particles.field import Field
 from wsod_ray.methods.particles.gaussian import Walk, anneal, masked, optimise
 from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet, pretrained
 from wsod_ray.methods.particles.picks import SortedPicks, sort_picks
-from wsod_ray.methods.particles.self_training import RATE, fit_judge, picks_loss
+from wsod_ray.methods.particles.self_training import RATE, fit_judge, picks_losses
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
@@ -56,9 +56,8 @@ class DefaultLabeller(DenseLabeller):
         picks, later_steps = own_picks(views=8), math.ceil(LATER_SHARE * settings.steps)
         for round_ in range(settings.self_training_rounds):
             picks = own_picks(views=4) if round_ else picks
-            trainer.fit(
-                f"self-training, round {round_ + 1}", network, picks_loss(network, atlas, picks), later_steps, RATE
-            )
+            losses = picks_losses(network, network, atlas, picks, trainer.dtype)
+            trainer.fit(f"self-training, round {round_ + 1}", network, losses.__next__, later_steps, RATE)
         return weights_of(network=network, judge=fit_judge(network, atlas, picks, trainer, later_steps))
 
     def pick(self, batch: Sequence[Field]) -> list[Picks]:
@@ -74,9 +73,12 @@ class DefaultLabeller(DenseLabeller):
             for positions in picks.positions.split(CROPS_AT_ONCE["cuda"])
         ]
         refined = in_even_chunks(self._refine, torch.cat(crops)[:, None], self.chunk).cpu().split(counts)
+        # The CAM and the judge each give a position and a logit. Their mean is better than either.
         return [
             Picks(
-                start.positions + end[:, :2], ((start.scores.logit(1e-6) + end[:, 2]) / 2).sigmoid(), start.activation
+                start.positions + end[:, :2] / 2,
+                ((start.scores.logit(1e-6) + end[:, 2]) / 2).sigmoid(),
+                start.activation,
             )
             for start, end in zip(starts, refined, strict=True)
         ]

@@ -26,12 +26,16 @@ TILES_TRIED = 8  # of a present area larger than a patch, the most that are scor
 
 
 class PatchClassifier(nn.Module):
-    """(N, 1, 224, 224) standardised pixels -> (N, 1) float32 logits."""
+    """(N, 1, 224, 224) standardised pixels -> (N, 1) float32 logits.
 
-    def __init__(self, backbone: str, pretrained: bool = False) -> None:
+    for_cams: a transformer classifies the mean of its patch tokens, so that its head also reads any one of them.
+    """
+
+    def __init__(self, backbone: str, pretrained: bool = False, for_cams: bool = False) -> None:
         super().__init__()
         self.network = create_backbone(backbone, pretrained, in_chans=1, num_classes=1)
-        if is_plain_transformer(self.network):  # its head then reads any one token too, which TS-CAM needs
+        self.pools_tokens = for_cams and is_plain_transformer(self.network)
+        if self.pools_tokens:
             self.network.global_pool = "avg"  # type: ignore[assignment]
 
     def on(self, device: torch.device) -> Self:

@@ -25,9 +25,6 @@ class SortedPicks:
     doubtful: Tensor
     false: Tensor
 
-    def hard_negatives(self, per_likely: int) -> Tensor:
-        return self.false[: max(100, per_likely * len(self.likely))]
-
 
 def sort_picks(folded: ParticleNet, atlas: Atlas, views: int) -> SortedPicks:
     """Learn from the picks outside absent patches, and above all from the best one of each present patch."""

@@ -1,6 +1,7 @@
 """The later stages of the default fit, which learn from the picks of the first."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from wsod_ray.methods.particles.atlas import Atlas, grown, sample
 from wsod_ray.methods.particles.augment import choose, random_windows, uniform
+from wsod_ray.methods.particles.cam import dense_cam, peaks
 from wsod_ray.methods.particles.gaussian import masked
 from wsod_ray.methods.particles.network import CROP, DIAMETER, STRIDE, ParticleNet
-from wsod_ray.methods.particles.picks import SortedPicks
+from wsod_ray.methods.particles.picks import FLOOR_LOGIT, SortedPicks
 from wsod_ray.methods.thresholds import MARGIN
 from wsod_ray.methods.training import Trainer
 
@@ -19,41 +21,55 @@ BATCH = 48
 TARGET_SIGMA = 3.0  # pixels
 OWN_AREA = 12  # pixels around a pick in which no other particle can be centred
 PRESENT_BACKGROUND_WEIGHT = 0.3  # a present patch may still hide particles that the picks missed
+MINING_STEPS = 150  # between searches for the network's worst mistakes
 RATE = 2e-3
 JUDGE_BATCH = (64, 32)  # crops of likely picks and of false ones
 JUDGE_SIGMA = 4.0  # pixels of offset over which the judge's target falls
 
 
-def picks_loss(
-    network: Callable[[Tensor], Tensor],
+def picks_losses(
+    network: ParticleNet,
+    shared: Callable[[Tensor], Tensor],
     atlas: Atlas,
     picks: SortedPicks,
+    dtype: torch.dtype,
     ignored: Tensor | None = None,
     batch: int = BATCH,
-) -> Callable[[], Tensor]:
-    """The loss that fits a dense map to a small Gaussian on each likely pick. ignored: (K, 4) areas with no label."""
+) -> Iterator[Tensor]:
+    """Endless losses that fit a dense map to a small Gaussian on each likely pick.
+
+    shared: the network as `Trainer.shared` gives it. ignored: (K, 4) areas with no label.
+    """
     target = _bumps(picks.likely, picks.heights, atlas.pixels)
     own = _bumps(picks.likely, torch.ones_like(picks.heights), atlas.pixels)
     in_present = atlas.area_of(grown(atlas.patches[atlas.present], MARGIN * DIAMETER))
     weight = torch.where(in_present & (own == 0), PRESENT_BACKGROUND_WEIGHT, 1.0)
     unknown = _bumps(picks.doubtful, torch.ones_like(picks.doubtful[:, 0]), atlas.pixels) > 0.004
     weight[(unknown if ignored is None else unknown | atlas.area_of(ignored)) & (own < 0.03)] = 0
+    background = ((weight > 0) & (own < 0.03)).float()
     weight *= 1 + 2 * own
-
-    def loss() -> Tensor:
+    for step in itertools.count():
+        if step % MINING_STEPS == 0:
+            mistakes = _highest_peaks(network, atlas, background, dtype)[: max(100, len(picks.likely))]
         patches = choose(atlas.patches, batch)
         centres = torch.lerp(patches[:, :2], patches[:, 2:], uniform(0, 1, batch, 2, like=patches))
-        # Half the windows are on picks and a quarter on the worst false ones. The rest stay anywhere.
-        for aims, start, count in ((picks.likely, 0, batch // 2), (picks.hard_negatives(1), batch // 2, batch // 4)):
+        # Half the windows are on picks and a quarter on the worst mistakes. The rest stay anywhere.
+        for aims, start, count in ((picks.likely, 0, batch // 2), (mistakes, batch // 2, batch // 4)):
             if len(aims):
                 centres[start : start + count] = choose(aims, count) + uniform(-8, 8, count, 2, like=centres)
         windows, points = random_windows(atlas.pixels, centres, WINDOW)
         inner = slice(2, -2)  # the outer cells see mostly padding
         cells = points[:, ::STRIDE, ::STRIDE][:, inner, inner]
-        logits = network(windows)[:, inner, inner]
-        return 5 * F.binary_cross_entropy_with_logits(logits, sample(target, cells), sample(weight, cells))
+        logits = shared(windows)[:, inner, inner]
+        yield 5 * F.binary_cross_entropy_with_logits(logits, sample(target, cells), sample(weight, cells))
 
-    return loss
+
+def _highest_peaks(network: ParticleNet, atlas: Atlas, within: Tensor, dtype: torch.dtype) -> Tensor:
+    """(N, 2) x, y of the network's peaks where `within` (H, W) is 1, highest first."""
+    with torch.autocast(within.device.type, enabled=False):
+        _, spots, logits = peaks(dense_cam(network.folded(dtype), atlas.pixels[None]), FLOOR_LOGIT)
+    spots = spots[logits.argsort(descending=True)]
+    return spots[sample(within, spots[None, None]).flatten() > 0.5]
 
 
 def _bumps(positions: Tensor, heights: Tensor, like: Tensor) -> Tensor:
@@ -79,7 +95,7 @@ def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: T
     """
     judge = ParticleNet(padded=False).on(trainer.device)
     judge.load_state_dict(network.state_dict())
-    hard = picks.hard_negatives(3)
+    hard = picks.false[: max(100, 3 * len(picks.likely))]
 
     def loss() -> Tensor:
         likely = torch.randint(len(picks.likely), JUDGE_BATCH[:1], device=hard.device)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsod_ray.methods.backbones import is_plain_transformer
 from wsod_ray.methods.device import autocast
 from wsod_ray.methods.labeller import loaded, weights_of
 from wsod_ray.methods.particles.atlas import Atlas
@@ -67,15 +66,19 @@ class ClassifierLabeller(TiledLabeller):
 
     def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
         super().__init__(model, settings, device)
-        self.classifier = loaded(PatchClassifier(settings.backbone), model.weights, "classifier")
+        self.classifier = loaded(
+            PatchClassifier(settings.backbone, for_cams=settings.method in CAMS), model.weights, "classifier"
+        )
         self.classifier.on(device).requires_grad_(False)
 
     @staticmethod
     def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
-        classifier = PatchClassifier(settings.backbone, pretrained=True).on(trainer.device)
+        classifier = PatchClassifier(settings.backbone, pretrained=True, for_cams=settings.method in CAMS).on(
+            trainer.device
+        )
         # As in the paper, a ResNet's CAMs come from the very classifier that the masks walk on.
-        never_masked = settings.method in CAMS and is_plain_transformer(classifier.network)
-        fit_patch_classifier(classifier, atlas, None if never_masked else diameter / 2, trainer, settings.steps)
+        radius = None if classifier.pools_tokens else diameter / 2
+        fit_patch_classifier(classifier, atlas, radius, trainer, settings.steps)
         return weights_of(classifier=classifier) | {"background": emptiest_tile(classifier, atlas).cpu().numpy()}
 
     def logits(self, patches: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class ReAttentionLabeller(TsCamLabeller):
     def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
         """The classifier as for TS-CAM. The second look is fitted afterwards, on its frozen tokens."""
         weights = TsCamLabeller.learn(atlas, diameter, settings, trainer)
-        classifier = loaded(PatchClassifier(settings.backbone), weights, "classifier").on(trainer.device)
+        classifier = loaded(PatchClassifier(settings.backbone, for_cams=True), weights, "classifier").on(trainer.device)
         count = min(POOL, settings.steps)
         with autocast(trainer.device, trainer.precision):
             tiles = torch.cat(plain_tiles(classifier, atlas, count))
