@@ -78,7 +78,10 @@ class Settings:
     )
     max_per_patch: int = setting(20, "The most particles in a patch.", (*GAUSSIAN, "maskcut"), paper=True, ge=1)
     size_tolerance: float = setting(
-        0.5, "Keep regions whose size is off by at most this many diameters.", (*CAMS, *SAM_EVERYWHERE, "maskcut"), gt=0
+        1.0, "Keep regions whose size is off by at most this many diameters.", (*CAMS, *SAM_EVERYWHERE, "maskcut"), gt=0
+    )
+    attention_share: float = setting(
+        0.15, "Look again at the tokens that hold this much attention.", ("re-attention",), gt=0, le=1
     )
     window_step: float = setting(0.125, "Between windows, in radii.", ("sliding-window",), gt=0, le=2)
 
@@ -140,10 +143,10 @@ _PATCHWISE = {"backbone": RESNET, "steps": 300, "min_distance": 0.7, "min_score"
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("gaussian", "default"): {},
     ("gaussian", "paper"): _PATCHWISE | {"sigma_max": 3.0, "iterations": 200, "step_size": 0.002},
-    ("grad-cam", "default"): _PATCHWISE | {"size_tolerance": 2.0},
-    ("layer-cam", "default"): _PATCHWISE | {"size_tolerance": 2.0},
-    ("ts-cam", "default"): _PATCHWISE | {"backbone": DEIT, "cam_threshold": 0.2},
-    ("re-attention", "default"): _PATCHWISE | {"backbone": DEIT, "cam_threshold": 0.2},
+    ("grad-cam", "default"): _PATCHWISE | {"cam_threshold": 0.7},
+    ("layer-cam", "default"): _PATCHWISE | {"cam_threshold": 0.7},
+    ("ts-cam", "default"): _PATCHWISE | {"backbone": DEIT, "cam_threshold": 0.5},
+    ("re-attention", "default"): _PATCHWISE | {"backbone": DEIT, "cam_threshold": 0.5},
     ("dog", "default"): {"min_distance": 0.7},
     ("sliding-window", "default"): _PATCHWISE,
     ("sam-size", "default"): _PATCHWISE | {"size_tolerance": 0.3},

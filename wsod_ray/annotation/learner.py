@@ -1,5 +1,6 @@
 """Refits run in a process of their own, at the lowest priority, so that no key press waits for them."""
 
+import math
 import os
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,8 @@ def _advise(reader: Reader, patch: float, images: list[tuple[Entry, float]], ans
     if not _advisors:
         if hasattr(os, "nice"):
             os.nice(19)
+        # loky would take the images kept here for a leak, and start over with a process that knows no earlier fit.
+        loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
         import torch
 
         from wsod_ray.methods.device import best_device

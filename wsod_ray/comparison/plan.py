@@ -15,7 +15,8 @@ from wsod_ray.units import Diameter
 STUDIES = ("methods", "ablations", "sizes", "annotation")
 PAPER = {"method": "gaussian", "preset": "paper"}
 METHODS: dict[str, dict[str, Any]] = {
-    name: {"method": name.removesuffix("-vit")} | ({"backbone": DEIT} if name.endswith("-vit") else {})
+    name: {"method": name.removesuffix("-vit")}
+    | ({"backbone": DEIT, "cam_threshold": 0.3} if name.endswith("-vit") else {})
     for name in COMPARED
 } | {"default": {"method": "gaussian"}, "paper": PAPER}
 ON_TRANSFORMER = ("ts-cam", "re-attention", "grad-cam-vit", "layer-cam-vit")

@@ -33,6 +33,7 @@ _CAM_SAM = {
 }
 _RIVALS = {
     "cam_threshold": {"low": 0.05, "high": 0.9},
+    "attention_share": {"low": 0.1, "high": 0.8},
     "size_tolerance": {"low": 0.1, "high": 3.0, "log": True},
     **_THRESHOLDS,
 }

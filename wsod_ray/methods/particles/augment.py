@@ -9,10 +9,9 @@ from torch import Tensor
 from wsod_ray.methods.particles.atlas import sample, window_points
 
 ZOOM = 0.15  # the largest log of the zoom
-MILD, HARSH = 0.4, 1.0
-SKEW = 0.25
-GAIN = 0.7  # the largest log of the gain
-NOISE = 0.6  # the largest added noise, where the local contrast is about 1
+SKEW = 0.2  # the most by which bright gains on dark, as it does under another gamma
+GAIN = 0.55  # the largest log of the gain
+NOISE = 0.45  # the largest added noise, where the local contrast is about 1
 
 
 def uniform(low: float, high: float, *shape: int, like: Tensor) -> Tensor:
@@ -24,9 +23,10 @@ def choose(rows: Tensor, count: int) -> Tensor:
     return rows[torch.randint(len(rows), (count,), device=rows.device)]
 
 
-def random_windows(pixels: Tensor, centres: Tensor, side: int, harsh: bool = True) -> tuple[Tensor, Tensor]:
+def random_windows(pixels: Tensor, centres: Tensor, side: int, strength: float = 1.0) -> tuple[Tensor, Tensor]:
     """Windows of pixels (H, W) around centres (N, 2), at any angle, mirrored, zoomed and with other contrast.
 
+    `strength` scales the changes of contrast and noise.
     Returns the windows (N, 1, side, side), and where their pixels lie in the source (N, side, side, 2).
     """
     count = len(centres)
@@ -35,7 +35,7 @@ def random_windows(pixels: Tensor, centres: Tensor, side: int, harsh: bool = Tru
     turns = torch.stack([angle.cos(), angle.sin(), -angle.sin() * mirror, angle.cos() * mirror], 1).view(-1, 2, 2)
     points = window_points(centres, side, turns * uniform(-ZOOM, ZOOM, count, 1, 1, like=pixels).exp())
     windows = sample(pixels, points)[:, None]
-    return _recorded_otherwise(windows, HARSH if harsh else MILD), points
+    return _recorded_otherwise(windows, strength), points
 
 
 def _recorded_otherwise(windows: Tensor, strength: float) -> Tensor:

@@ -18,6 +18,7 @@ BATCH = 32
 PRIOR_WEIGHTS = (12.0, 6.0, 3.0)  # in logits, one per round: the prior leads at first, then the classifier
 AIMED_SHARE = (0.5, 0.9)  # of absent and of present windows that go to the patch's hottest spot
 LABEL_NOISE = 0.02
+AUGMENTATION = 0.5  # of the later stages' strength: they know where the particles are, and can bear more
 RATE = 3e-3
 
 
@@ -42,7 +43,7 @@ def _patch_loss(network: ParticleNet, atlas: Atlas, spots: Tensor, bonus: Tensor
     anywhere = middle + slack * uniform(-1, 1, BATCH, 2, like=middle)
     aimed = (spots[index] + uniform(-12, 12, BATCH, 2, like=middle)).clamp(middle - slack, middle + slack)
     aim = uniform(0, 1, BATCH, like=middle) < torch.where(present > 0, AIMED_SHARE[1], AIMED_SHARE[0])
-    windows, points = random_windows(atlas.pixels, torch.where(aim[:, None], aimed, anywhere), WINDOW, harsh=False)
+    windows, points = random_windows(atlas.pixels, torch.where(aim[:, None], aimed, anywhere), WINDOW, AUGMENTATION)
     cells = points[:, ::STRIDE, ::STRIDE]
     logits = torch.where(inside(cells, grown(patches, STRIDE / 2)[:, None, None]), network(windows), -20).flatten(1)
     best = (logits + sample(bonus, cells).flatten(1) * present[:, None]).topk(2).indices

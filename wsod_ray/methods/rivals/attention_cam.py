@@ -20,7 +20,7 @@ from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
-SELECTED_SHARE = 0.65  # of the class token's attention, that the tokens chosen for a second look hold
+FITTED_SHARE = 0.65  # `attention_share` during the fit
 POOL = 128  # the most tiles of each kind on which that second look is fitted
 
 
@@ -48,11 +48,11 @@ class SecondLook(nn.Module):
         self.block, self.priority, self.head = Block(width, width // 64), nn.Linear(width, 1), nn.Linear(width, 1)
         nn.init.zeros_(self.priority.weight)  # or a chance favourite takes all the attention
 
-    def forward(self, tokens: Tensor, attention: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, T, C) and (N, T) -> logits (N,), and the new attention (N, T)."""
+    def forward(self, tokens: Tensor, attention: Tensor, share: float) -> tuple[Tensor, Tensor]:
+        """(N, T, C) and (N, T) -> logits (N,), and the new attention (N, T). The chosen tokens hold `share` of it."""
         ranked, order = attention.sort(1, descending=True)
         before = (ranked.cumsum(1) - ranked) / ranked.sum(1, keepdim=True)
-        selected = (before < SELECTED_SHARE).gather(1, order.argsort(1))
+        selected = (before < share).gather(1, order.argsort(1))
         priorities = self.priority(self.block(tokens, attn_mask=selected[:, None, None]))[..., 0].float()
         shares = priorities.where(selected, -math.inf).softmax(1)
         renewed = torch.where(selected, shares * (attention * selected).sum(1, keepdim=True), attention)
@@ -98,12 +98,12 @@ class ReAttentionLabeller(TsCamLabeller):
 
         def loss() -> Tensor:
             chosen = torch.randint(2 * count, (BATCH,), device=trainer.device)
-            logits, _ = second_look(tokens[chosen], attention[chosen])
+            logits, _ = second_look(tokens[chosen], attention[chosen], FITTED_SHARE)
             return F.binary_cross_entropy_with_logits(logits, (chosen >= count).float())
 
         trainer.fit("token scoring", second_look, loss, -(-settings.steps // 2), TRANSFORMER_RATE)
         return weights | weights_of(second_look=second_look)
 
     def attended(self, tokens: Tensor, attention: Tensor) -> Tensor:
-        renewed: Tensor = self.second_look(tokens, attention)[1]
+        renewed: Tensor = self.second_look(tokens, attention, self.settings.attention_share)[1]
         return renewed
