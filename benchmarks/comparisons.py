@@ -9,7 +9,7 @@ from benchmarks.particles import place
 RESNET_STEPS = 180
 DEIT_TINY = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 150}
 PATCHES, FEW_PATCHES = 40, 20
-WALK = {"steps": RESNET_STEPS, "iterations": 50}
+WALK = {"steps": RESNET_STEPS, "iterations": 50, "stop_threshold": 0.2, "max_per_patch": 10}
 STUDIED = "rota"
 
 
@@ -42,18 +42,20 @@ def across_viruses(results, study, figure="AP50"):
 def seeds(data, folder):
     """The default on whole images, over three seeds and with a wrong size."""
     for name in VIRUSES:
-        compare(data, folder, name, methods="default,dog", seeds="0,1,2")
-    results = [compare(data, folder, name, studies="sizes", size_errors="-30,30") for name in VIRUSES]
-    for study, figure in (("methods", "AP50"), ("methods", "spread"), ("methods", "AP75"), ("sizes", "AP50")):
-        across_viruses(results, study, figure) if figure != "spread" else print(
-            [each.rows[0].spread for each in results]
-        )
+        compare(data, folder, name, methods="default,dog", seeds="1,2")
+        compare(data, folder, name, methods="default,dog", studies="methods,sizes", size_errors="-30,30")
+    results = [compare(data, folder, name, methods="default") for name in VIRUSES]
+    for figure in ("AP50", "AP75", "F1"):
+        across_viruses(results, "methods", figure)
+    print("AP50's standard deviation:", *(f"{result.rows[0].spread:.1f}" for result in results), "\n")
+    across_viruses(results, "sizes")
 
 
 def methods(data, folder):
     groups = [
         {"methods": "default,dog,maskcut"},
-        {"methods": "paper,grad-cam,layer-cam,sliding-window", "window_step": 0.75, **WALK},
+        {"methods": "grad-cam,layer-cam,sliding-window", "window_step": 0.75, "steps": RESNET_STEPS},
+        {"methods": "paper", **WALK},
         {"methods": "paper", **WALK, "iterations": 0},
         {"methods": "ts-cam,re-attention,grad-cam-vit,layer-cam-vit", **DEIT_TINY},
         {"methods": "default", "patches": FEW_PATCHES},

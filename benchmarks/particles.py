@@ -79,24 +79,6 @@ def commands(data, folder):
     show("Seed 0", rows | {"Seconds to fit, and label train and test": seconds})
 
 
-def seeds(data, folder):
-    with wsod_ray.cluster():
-        scores = [
-            [scored(data, fitted(data, folder, name, f"seed{seed}", seed=seed), name) for name in VIRUSES]
-            for seed in range(3)
-        ]
-    ap50, ap75 = (np.array([[getattr(each, figure) for each in row] for row in scores]) for figure in ("AP50", "AP75"))
-    show(
-        "Three seeds",
-        {
-            "AP50": ap50.mean(0).tolist(),
-            "Lowest AP50": ap50.min(0).tolist(),
-            "Range of AP50": np.ptp(ap50, axis=0).tolist(),
-            "AP75": ap75.mean(0).tolist(),
-        },
-    )
-
-
 def noisy(data, folder):
     with wsod_ray.cluster():
         scores = [
@@ -110,26 +92,11 @@ def cryo(data, folder):
     print_table(["", "AP50", "AP75", "F1"], [["cryo", scores.AP50, scores.AP75, scores.F1]])
 
 
-def sizes(data, folder):
-    rows = {}
-    with wsod_ray.cluster():
-        for variant, factor in (("small", 0.7), ("large", 1.3)):
-            models = [
-                fitted(data, folder, name, variant, diameter=f"{factor * size:.1f}px") for name, size in VIRUSES.items()
-            ]
-            rows[f"AP50, size x {factor}"] = [
-                scored(data, model, name).AP50 for model, name in zip(models, VIRUSES, strict=True)
-            ]
-            rows[f"Measured size, % of true, from x {factor}"] = [
-                100 * factor * Run(model).finished_card()["facts"]["measured_ratio"] for model in models
-            ]
-        # The size is found before any training, so a few steps will do.
+def automatic_size(data, folder):
+    with wsod_ray.cluster():  # the size is found before any training, so a few steps will do
         found = [Run(fitted(data, folder, name, "auto", diameter="auto", steps=9)).diameter().px for name in VIRUSES]
-    show(
-        "A wrong size",
-        rows
-        | {"--diameter auto, % of true": [100 * own / size for own, size in zip(found, VIRUSES.values(), strict=True)]},
-    )
+    shares = [100 * own / size for own, size in zip(found, VIRUSES.values(), strict=True)]
+    show("--diameter auto", {"% of the box size": shares})
 
 
 def whole_images(data, folder):
@@ -205,7 +172,7 @@ def speed(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, commands, seeds, noisy, cryo, sizes, whole_images, demo, speed)
+    arguments, parts = parse_arguments(__doc__, commands, noisy, cryo, automatic_size, whole_images, demo, speed)
     with workspace(arguments.keep) as scratch:
         for part in parts:
             part(arguments.data, scratch)

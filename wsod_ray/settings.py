@@ -60,7 +60,7 @@ class Settings:
     views: int = setting(1, "Flips and turns to average the CAM over.", GAUSSIAN + DENSE, ge=1, le=8)
     sigma_max: float = setting(1.0, "The Gaussian mask's first sigma, in radii.", GAUSSIAN, gt=0)
     sigma_min: float = setting(0.5, "The Gaussian mask's last sigma, in radii.", GAUSSIAN, gt=0)
-    iterations: int = setting(4, "Steps of Gaussian-mask optimisation.", GAUSSIAN, ge=0)
+    iterations: int = setting(2, "Steps of Gaussian-mask optimisation.", GAUSSIAN, ge=0)
     step_size: float = setting(0.003, "The optimiser's rate, for coordinates from -1 to 1.", GAUSSIAN, gt=0)
     start: Literal["grad-cam", "random", "selective-search"] = setting(
         "grad-cam", "Where a mask starts.", GAUSSIAN, paper=True

@@ -1,6 +1,5 @@
 """Refits run in a process of their own, at the lowest priority, so that no key press waits for them."""
 
-import math
 import os
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,8 @@ class Learner:
     def __init__(self, reader: Reader, patch: float) -> None:
         self.reader, self.patch = reader, patch
         # Unlike multiprocessing, loky does not run the user's script again in the new process.
-        self.executor = loky.ProcessPoolExecutor(1)
+        # It would take the images kept there for a leak, and start over with a process that knows no earlier fit.
+        self.executor = loky.ProcessPoolExecutor(1, env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"})
 
     def advise(self, images: list[tuple[Entry, float]], answers: list[Answers]) -> Advice:
         """`images`, each with its particles' size in pixels, may only grow from call to call."""
@@ -34,8 +34,6 @@ def _advise(reader: Reader, patch: float, images: list[tuple[Entry, float]], ans
     if not _advisors:
         if hasattr(os, "nice"):
             os.nice(19)
-        # loky would take the images kept here for a leak, and start over with a process that knows no earlier fit.
-        loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
         import torch
 
         from wsod_ray.methods.device import best_device
