@@ -38,7 +38,7 @@ class Contest:
 
 @dataclass(frozen=True)
 class Contestant:
-    """The work of one task."""
+    """The work of one task. Its times are multiplied by `threads`, since a task gets more when there are few."""
 
     contest: Contest
     run: Run
@@ -64,7 +64,7 @@ class Contestant:
         began, trainer = time.perf_counter(), Trainer(device, fit.settings.precision)
         model = fit_entry(fit, self.contest.examples, self.contest.train_truth, trainer)
         self.fence.check()
-        facts = model.facts | {"fit_seconds": time.perf_counter() - began}
+        facts = model.facts | {"fit_seconds": self.threads * (time.perf_counter() - began)}
         results.fit_of(self.run, fit.key).save_model(replace(model, facts=facts))
 
     def _measure(self, entry: Entry, device: Any) -> None:
@@ -74,6 +74,7 @@ class Contestant:
         contest, model = self.contest, results.fit_of(self.run, entry.fit.key).load_model()
         exam = Exam(contest.test_reader, contest.test_entries, contest.truth, contest.diameter)
         figures = exam.measure(load_labeller(model, entry.settings, device), entry.caption.patches)
+        figures["seconds_per_megapixel"] *= self.threads
         self.fence.check()
         results.save_outcome(self.run, entry.key, figures | {"fit_seconds": model.facts["fit_seconds"]})
 
