@@ -8,8 +8,9 @@ from benchmarks.particles import place
 
 RESNET_STEPS = 180
 DEIT_TINY = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 150}
-PATCHES, FEW_PATCHES = 40, 20
+PATCHES, FEW_PATCHES = 40, 12
 WALK = {"steps": RESNET_STEPS, "iterations": 50, "stop_threshold": 0.2, "max_per_patch": 10}
+SHORTER_WALK = {"iterations": 25, "max_per_patch": 4}
 STUDIED = "rota"
 
 
@@ -67,7 +68,7 @@ def methods(data, folder):
 
 
 def studies(data, folder):
-    compare(data, folder, STUDIED, studies="ablations", patches=FEW_PATCHES, **WALK)
+    compare(data, folder, STUDIED, studies="ablations", patches=FEW_PATCHES, **WALK | SHORTER_WALK)
     truth = place(data, STUDIED) / "train.truth.json"
     print(compare(data, folder, STUDIED, studies="sizes,annotation", budgets="5,25,100", train_truth=truth))
 

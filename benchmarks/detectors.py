@@ -65,7 +65,7 @@ def dense(data, folder):
 def some_truth(data, folder):
     """True boxes for a seeded tenth of the images, with the dense detector."""
     table = []
-    for name in ("noro", "papilloma"):
+    for name in VIRUSES:
         truth, path = json.loads((place(data, name) / "train.truth.json").read_text()), folder / f"{name}-tenth.json"
         path.write_text(
             json.dumps(truth | {"images": random.Random(0).sample(truth["images"], round(len(truth["images"]) / 10))})

@@ -71,7 +71,8 @@ def test_other_settings_or_inputs_never_mix_into_a_run(fitted, training_set, fre
     }
     (tmp_path / "fewer.csv").write_text("\n".join(same["labels"].read_text().splitlines()[:-3]))
     for changes, message in [
-        ({"iterations": 2}, "was made with --iterations 4, not 2"),
+        ({"iterations": 3}, "was made with --iterations 2, not 3"),
+        ({"steps": None}, "was made with --steps 240, not 600"),
         ({"labels": tmp_path / "fewer.csv"}, "another --labels"),
         ({"images": fresh_set / "images"}, "holds labels of"),
     ]:

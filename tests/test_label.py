@@ -171,6 +171,15 @@ def test_resuming_never_refits(fitted, training_set):
     assert (fitted / "model/weights.safetensors").stat().st_mtime_ns == before
 
 
+def test_the_same_command_resumes_a_run_from_before_a_default_changed(fitted, training_set, tmp_path):
+    run = Run(shutil.copytree(fitted, tmp_path / "run"))
+    earlier = {name: value for name, value in run.record()["settings"].items() if name != "fill"} | {"iterations": 4}
+    run.update_record(settings=earlier)
+    labels = training_set / "presence.csv"
+    assert wsod_ray.label(training_set / "images", labels=labels, diameter="32px", steps=240, out=run.url).done == 14
+    assert run.record()["settings"] == earlier
+
+
 def test_tars_and_stacks(fitted, fresh_set, tmp_path):
     images = tmp_path / "images"
     frames = np.stack([np.asarray(Image.open(fresh_set / f"images/{seed}.png")) for seed in (100, 101)])

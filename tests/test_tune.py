@@ -11,9 +11,10 @@ from wsod_ray import InputError, config
 from wsod_ray.io import storage
 from wsod_ray.io.run import Run
 from wsod_ray.records import Answers, boxes_around
+from wsod_ray.settings import PARTICLES
 from wsod_ray.tuning import objectives
 from wsod_ray.tuning.results import load_trials
-from wsod_ray.tuning.space import parse_space
+from wsod_ray.tuning.space import default_space, nearest_point, parse_space
 
 from .helpers import objects
 
@@ -125,3 +126,11 @@ def test_the_objective_without_boxes_punishes_each_kind_of_fault():
 def test_a_bad_search_space_is_refused(space, message):
     with pytest.raises(InputError, match=message):
         parse_space(space, config.for_fit("gaussian", {"diameter": "20px"}))
+
+
+@pytest.mark.parametrize("method", PARTICLES)
+def test_every_particle_method_has_a_search_space_that_holds_its_defaults(method):
+    settings = config.for_fit(method, {"diameter": "20px"})
+    point = nearest_point(parse_space(default_space(settings), settings), settings)
+    assert point == {name: getattr(settings, name) for name in point}
+    assert "min_distance" in point

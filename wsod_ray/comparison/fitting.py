@@ -34,7 +34,7 @@ def fit_entry(fit: Fit, examples: LabelledImages, truth: Truth | None, trainer: 
     facts |= {"diameter": asdict(diameter), "working_diameter": DIAMETER}
 
     def epoch() -> Iterator[Sample]:
-        for entry in (entry for entry in entries if entry.image in truth.images):
+        for entry in entries:
             image = examples.reader(entry)
             marks = truth.of(Row.of(entry.image, image), diameter).as_marks()
             marks = only_within(marks, labels.answers[entry.image].patches, image.pixels.shape)

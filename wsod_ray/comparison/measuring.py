@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,8 @@ class Exam:
             for box, holds in zip(boxes, holding.tolist(), strict=True):
                 kinds[holds].append((entry, box))
         random, chosen = np.random.default_rng(0), defaultdict(list)
-        turns = [
-            (2 * turn + (not holds), each)
-            for holds, own in kinds.items()
-            for turn, each in zip(random.permutation(len(own)), own, strict=True)
-        ]
-        for _, (entry, box) in sorted(turns, key=lambda turn: turn[0])[:patches]:
+        shuffled = [[own[index] for index in random.permutation(len(own)).argsort()] for own in kinds.values()]
+        for entry, box in islice(filter(None, chain.from_iterable(zip_longest(*shuffled))), patches):
             chosen[entry].append(box)
         return {entry: np.array(boxes) for entry, boxes in chosen.items()}
 

@@ -1,5 +1,6 @@
 """`wsod benchmark`: check the input, run the entries that are missing, and write the table and plots."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from wsod_ray.pipeline.contest import Contest, run_entries
 from wsod_ray.pipeline.job import PathLike, check_some_images, held, on_ray, output_run
 from wsod_ray.settings import Settings
 from wsod_ray.units import AUTO, Diameter
+
+log = logging.getLogger(__name__)
 
 DECIDED_BY_ENTRIES = {"method": "--methods", "preset": "--methods", "seed": "--seeds"}
 
@@ -147,4 +150,11 @@ def _contest(settings: Settings, images: Paths, labels: Any, test: Paths, truth:
     diameter = Diameter.parse(settings.diameter or "")
     check_some_images(reader, examples.entries, diameter, must_read=True)
     check_some_images(test_reader, scored, diameter, must_read=True)
-    return Contest(examples, train_truth and truth_of(train_truth, entries), test_reader, scored, known, diameter)
+    if {reader.root.url_of(each.file) for each in examples.entries} & {
+        test_reader.root.url_of(each.file) for each in scored
+    }:
+        log.warning("some test images are also fitted on, so every figure will be too high")
+    marked = truth_of(train_truth, entries) if train_truth else None
+    if marked and (unmarked := sorted(set(cheap.images) - set(marked.images))):
+        raise InputError(f"--train-truth does not speak of {unmarked[0]}; it must cover every image of --labels")
+    return Contest(examples, marked, test_reader, scored, known, diameter)

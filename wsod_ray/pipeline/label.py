@@ -1,6 +1,6 @@
 """`wsod label`: check the input, plan the shards, fit if there is no model yet, and label what is missing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -73,7 +73,7 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     if source:
         settings = configuration.for_model(source.model_settings(), chosen)
     else:
-        settings = configuration.for_fit(chosen.get("method", implied), chosen)
+        settings = _with_defaults_of(run, configuration.for_fit(chosen.get("method", implied), chosen), chosen)
         if (settings.method in PHOTOS) != (implied in PHOTOS):
             needed = "tags, in a 'labels' column" if settings.method in PHOTOS else "a 'present' column"
             raise InputError(
@@ -92,12 +92,21 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
         inputs = run.record()["inputs"]
     if settings.sam_checkpoint:
         inputs = inputs | {"sam": _checkpoint_version(settings.sam)}
-    identity = {"images": root.public, "settings": settings.as_dict(), "inputs": inputs}
+    identity = {"images": root.public, "settings": settings.as_dict(), "given": sorted(chosen), "inputs": inputs}
     check_same(run, identity)
     if not run.record_with_results():
         some = as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed)
         check_some_images(reader, some, _known_diameter(settings, card), must_read=not card)
     return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
+
+
+def _with_defaults_of(run: Run, settings: Settings, chosen: dict[str, Any]) -> Settings:
+    """A run keeps the defaults that it began with, so the same command resumes it after an upgrade has changed one."""
+    record = run.record_with_results()
+    stored = record.get("settings", {})
+    if (stored.get("method"), stored.get("preset")) != (settings.method, settings.preset):
+        return settings
+    return replace(settings, **{name: stored[name] for name in stored.keys() - {*chosen, *record.get("given", ())}})
 
 
 def _checkpoint_version(url: str) -> str:
