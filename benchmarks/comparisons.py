@@ -9,8 +9,8 @@ from benchmarks.particles import place
 RESNET_STEPS = 180
 DEIT_TINY = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 150}
 PATCHES, FEW_PATCHES = 40, 12
-WALK = {"steps": RESNET_STEPS, "iterations": 50, "stop_threshold": 0.2, "max_per_patch": 10}
-SHORTER_WALK = {"iterations": 25, "max_per_patch": 4}
+WALK = {"steps": RESNET_STEPS, "iterations": 50, "stop_threshold": 0.2, "max_per_patch": 3}
+SHORTER_WALK = {"iterations": 25}
 STUDIED = "rota"
 
 

@@ -28,6 +28,7 @@ CENTRES = [(60, 70), (165, 150)]
 RESNET = {"backbone": "resnet18.a1_in1k", "steps": 80}
 DEIT = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 40}
 WALK = {"preset": "paper", "iterations": 30, "step_size": 0.01, "stop_threshold": 0.3, "max_per_patch": 3, **RESNET}
+LENIENT = {"stop_threshold": 0.05}  # the classifier has never seen a find on a pasted background, and scores it lower
 
 
 def patch(seed, *centres):
@@ -107,14 +108,15 @@ def test_each_of_the_papers_other_labellers_finds_particles(method, classifier, 
 
 @pytest.mark.parametrize(("name", "value"), ABLATIONS)
 def test_each_ablation_changes_the_result_and_still_finds_particles(name, value, paper, unchanged):
-    changed = PaperLabeller(paper.model, config.with_changes(paper.settings, {name: value}), CPU)
+    changes = {name: value} | (LENIENT if value == "background" else {})
+    changed = PaperLabeller(paper.model, config.with_changes(paper.settings, changes), CPU)
     (found,) = changed([Image(patch(20, *CENTRES))])
     assert_best_is_a_particle(found)
     assert (found.boxes.tolist(), found.scores.tolist()) != (unchanged.boxes.tolist(), unchanged.scores.tolist())
 
 
 def test_ablations_are_options_of_label(paper, connected, tmp_path):
-    changes = {"start": "selective-search", "fill": "background", "scoring": "alone", "gaussian": "plain"}
+    changes = {"start": "selective-search", "fill": "background", "scoring": "alone", "gaussian": "plain", **LENIENT}
     assert_best_is_a_particle(through_label(tmp_path, paper.model, paper.settings, **changes))
     assert changes.items() <= Run(tmp_path / "run").record()["settings"].items()
 

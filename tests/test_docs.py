@@ -37,7 +37,12 @@ def test_every_command_parses_and_every_option_and_link_exists():
     for page in PAGES:
         for verb, *arguments in commands(page):
             verbs[verb].make_context(verb, arguments)
-        assert set(re.findall(r"`(--[a-z-]+)", page.read_text())) <= options | {"--help", "--keep"}, page
+        assert set(re.findall(r"`(--[a-z-]+)", page.read_text())) <= options | {
+            "--help",
+            "--keep",
+            "--working-dir",
+            "--runtime-env",
+        }, page
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)

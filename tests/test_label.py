@@ -35,7 +35,7 @@ def test_a_run_has_the_stored_format(fitted):
     record = json.loads((fitted / "run.json").read_text())
     assert record["format_version"] == 1
     assert 0 < record["score_threshold"] < 1
-    assert record["settings"]["iterations"] == 4
+    assert record["settings"]["iterations"] == 2
     assert {path.suffix for path in (fitted / "model").iterdir()} == {".json", ".safetensors"}
 
 

@@ -1,5 +1,6 @@
 """One plot for each study of a benchmark."""
 
+import textwrap
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -23,11 +24,16 @@ def write_plots(run: Run, results: list[Result]) -> None:
 
 def _bars(rows: list[Result]) -> Figure:
     rows = sorted(rows, key=lambda row: row.AP50 or 0)
-    figure = Figure((11, 1.3 + 0.34 * len(rows)), layout="constrained")
+    figure = Figure((11, 1.3 + 0.42 * len(rows)), layout="constrained")
     accuracy, speed = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     places, colours = range(len(rows)), [GREEN if row.name in ("default", "unchanged") else GREY for row in rows]
     accuracy.barh(places, [row.AP50 for row in rows], xerr=[row.spread or 0 for row in rows], color=colours)
-    accuracy.set(yticks=places, yticklabels=[plain(row.title) for row in rows], xlim=(0, 100), xlabel="AP50")
+    accuracy.set(
+        yticks=places,
+        yticklabels=[textwrap.fill(plain(row.title), 52, break_on_hyphens=False) for row in rows],
+        xlim=(0, 100),
+        xlabel="AP50",
+    )
     theirs = [
         (ap, place)
         for place, row in enumerate(rows)

@@ -55,7 +55,10 @@ class PaperLabeller(ClassifierLabeller):
     def _fills(self, patches: Tensor) -> Tensor:
         """(N, 1, 224, 224): what shows where each of the standardised patches is masked out."""
         if self.settings.fill == "background":
-            return torch.tensor(self.model.weights["background"], device=self.device).expand_as(patches)
+            # With each patch's own level and grain, or the seam would decide the score.
+            background = torch.tensor(self.model.weights["background"], device=self.device)[None]
+            (level, grain), (own_level, own_grain) = _level_and_grain(background), _level_and_grain(patches)
+            return own_level + (background - level) * own_grain / grain.clamp(min=1e-6)
         if self.settings.fill == "zero":  # black, since a micrograph's own zero may lie anywhere
             return patches.amin((2, 3), keepdim=True).expand_as(patches)
         return torch.zeros_like(patches)
@@ -99,6 +102,12 @@ class PaperLabeller(ClassifierLabeller):
             return self.scores_alone(patch, centres, fill)
         own = discs(patch[None], centres, self.radius)
         return self.logits(patch.where(own | ~own.any(0), fill)).sigmoid()
+
+
+def _level_and_grain(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, 1, H, W) -> each one's median and median deviation (N, 1, 1, 1), which a few particles hardly move."""
+    level = patches.flatten(1).median(1).values.view(-1, 1, 1, 1)
+    return level, (patches - level).abs().flatten(1).median(1).values.view_as(level)
 
 
 def paper_walk(settings: Settings, radius: float) -> Walk:
