@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 
 import wsod_ray
 from wsod_ray import InputError
+from wsod_ray.comparison import results
 from wsod_ray.comparison.fitting import only_within, some_patches
 from wsod_ray.comparison.plan import BUDGETS, METHODS, SIZE_ERRORS, STUDIES, Plan
+from wsod_ray.io.run import Run
 from wsod_ray.io.tables import Labels
-from wsod_ray.records import Answers, Marks, inside_each
+from wsod_ray.records import Answers, Marks, Model, inside_each
+from wsod_ray.settings import PRESETS
 
 from .helpers import DIAMETER, objects, wsod
 
@@ -47,6 +50,20 @@ def test_equal_time_buys_fewer_patches_of_points_and_boxes_and_only_those_see_tr
     fits = {entry.caption.name: entry.fit for entry in planned()}
     assert [round(900 * fits[f"{kind}, 25.8 min"].share) for kind in ("presence", "points", "boxes")] == [900, 582, 521]
     assert all(fit.supervised == name.startswith(("points", "boxes")) for name, fit in fits.items())
+
+
+def test_a_row_that_is_measured_again_under_other_defaults_is_not_a_second_seed(tmp_path, monkeypatch):
+    def measure(seeds, ap50):
+        entries = Plan(["methods"], ["default"], seeds, [], [], None, {"diameter": "80nm"}, 900).entries()
+        results.enlist(Run(tmp_path), entries)
+        for entry in entries:
+            results.fit_of(Run(tmp_path), entry.fit.key).save_model(Model({}, 0.5, {}, entry.settings.as_dict()))
+            results.save_outcome(Run(tmp_path), entry.key, {"AP50": ap50, "objects": 1})
+        return [(row.seeds, row.AP50) for row in results.load_results(Run(tmp_path))]
+
+    assert measure([0, 1], 50) == [(2, 50)]
+    monkeypatch.setitem(PRESETS, ("gaussian", "default"), {"steps": 7})
+    assert measure([1], 70) == [(2, 60)]
 
 
 def test_a_setting_goes_to_the_methods_that_read_it():

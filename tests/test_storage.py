@@ -18,9 +18,8 @@ from benchmarks.services import wait_until
 from wsod_ray import InputError
 from wsod_ray.errors import ImageError
 from wsod_ray.io import lease, rows, storage
-from wsod_ray.io.images import Reader
 from wsod_ray.io.listing import list_files
-from wsod_ray.io.manifest import ENTRIES, UNPLANNED, Manifest, as_entries, find_entries
+from wsod_ray.io.manifest import ENTRIES, UNPLANNED, Manifest, as_entries, list_images
 from wsod_ray.io.run import Run
 from wsod_ray.settings import Settings
 
@@ -77,9 +76,9 @@ def web(tree):
 
 
 def values_in(images):
-    root, files = list_files(images)
-    entries = as_entries(find_entries(root, files, False, Manifest.empty().table))
-    return {entry.image: Reader(root, Settings())(entry).pixels[0, 0] for entry in entries}
+    reader, table = list_images(images, Settings())
+    entries = as_entries(table)
+    return {entry.image: reader(entry).pixels[0, 0] for entry in entries}
 
 
 def test_folders_globs_lists_and_tars(tree, place):
@@ -115,14 +114,14 @@ def test_empiar_urls_and_a_busy_server(web, monkeypatch):
 def test_credentials_in_urls_are_used_but_never_shown(web):
     web.password = b"user:hunter2"
     folder = web.url.replace("://", "://user:hunter2@") + "/10025/data"
-    root, files = list_files([f"{folder}/a/001.mrc?signature=swordfish", f"{folder}/top.mrc"])
-    entry = as_entries(find_entries(root, files, False, Manifest.empty().table))[0]
-    assert root.url_of(entry.file).endswith("?signature=swordfish")
-    assert Reader(root, Settings())(entry).pixels.shape == (8, 8)
+    reader, table = list_images([f"{folder}/a/001.mrc?signature=swordfish", f"{folder}/top.mrc"], Settings())
+    entry = as_entries(table)[0]
+    assert reader.root.url_of(entry.file).endswith("?signature=swordfish")
+    assert reader(entry).pixels.shape == (8, 8)
     web.password = b"user:changed"
     with pytest.raises(ImageError, match="401") as failure:
-        Reader(root, Settings())(entry)
-    shown = f"{failure.value} {root} {root.public} {files.to_pylist()}"
+        reader(entry)
+    shown = f"{failure.value} {reader} {reader.root.public} {table.to_pylist()}"
     assert "hunter2" not in shown
     assert "swordfish" not in shown
 

@@ -14,13 +14,14 @@ from benchmarks.services import wait_until
 from wsod_ray import InputError, config
 from wsod_ray.io.rows import Row
 from wsod_ray.methods.detectors import labeller as rcnn_labeller
-from wsod_ray.methods.detectors.geometry import particle_geometry
+from wsod_ray.methods.detectors.geometry import detector_facts
 from wsod_ray.methods.detectors.rcnn import build_rcnn
 from wsod_ray.methods.detectors.samples import Reservoir, make_samples
 from wsod_ray.methods.detectors.views import particle_view, photo_view
 from wsod_ray.methods.training import seed_for
 from wsod_ray.records import Image, Marks
 from wsod_ray.simulation import simulate
+from wsod_ray.units import Diameter
 
 from .helpers import DIAMETER, made_run, objects, rows_of, scores_of
 from .shapes import HEIGHT, WIDTH, write_shapes
@@ -125,7 +126,7 @@ def test_several_classes_on_photos_with_empty_ones_among_them(tmp_path):
     assert wsod_ray.evaluate(tmp_path / "labels", truth=fresh / "truth.json").AP50 >= 70
 
 
-FACTS = {"classes": ["particle"], "masks": False, "diameter": {}} | particle_geometry("faster-rcnn", np.ones((1, 2)))
+FACTS = detector_facts("faster-rcnn", ["particle"], 0.5, Diameter(32), np.ones((1, 2)))
 
 
 def test_a_soft_target_pulls_the_score_to_its_own_level_and_no_object_keeps_the_loss_finite():

@@ -16,9 +16,8 @@ from wsod_ray.annotation.presence import PresenceSession
 from wsod_ray.annotation.sessions import Session, WholeImageSession
 from wsod_ray.annotation.sheets import CocoSheet, TableSheet
 from wsod_ray.errors import InputError
-from wsod_ray.io.images import Reader
-from wsod_ray.io.listing import Paths, list_files
-from wsod_ray.io.manifest import Manifest, as_entries, find_entries, seeded_order
+from wsod_ray.io.listing import Paths
+from wsod_ray.io.manifest import as_entries, list_images, seeded_order
 from wsod_ray.io.names import Names
 from wsod_ray.io.tables import GEOMETRY
 from wsod_ray.pages import page
@@ -79,9 +78,8 @@ def open_session(
         raise InputError("patches are sized by the particle; add --diameter, such as 80nm or 64px")
     if not 1 <= patch <= 20:
         raise InputError(f"--patch {patch} must lie between 1 and 20 diameters")
-    root, files = list_files(images)
-    table = find_entries(root, files, settings.stack == "slices", Manifest.empty().table)
-    names, reader = Names(table["image"].to_pylist()), Reader(root, settings)
+    reader, table = list_images(images, settings)
+    names = Names(table["image"].to_pylist())
     entries = as_entries(table.take(seeded_order(table["image"], settings.seed)))
     if mode == "presence":
         return PresenceSession(

@@ -9,8 +9,8 @@ from typing import Any
 
 from wsod_ray.errors import InputError
 from wsod_ray.io import storage, tables
-from wsod_ray.io.exports.boxes import as_text
 from wsod_ray.io.names import Names
+from wsod_ray.io.spreadsheets import as_text
 
 DESCRIPTION = "Marked in wsod annotate"
 KEPT = ("width", "height", "seconds")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from wsod_ray.io.rows import Row
 from wsod_ray.io.tables import Labels
 from wsod_ray.io.truth import Truth
 from wsod_ray.methods.detectors.fitting import fit_detector
+from wsod_ray.methods.detectors.geometry import detector_facts
 from wsod_ray.methods.detectors.samples import Reservoir, Sample, make_samples
 from wsod_ray.methods.labeller import labeller_class
-from wsod_ray.methods.particles.network import DIAMETER
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Answers, Array, Marks, Model, inside_each
 from wsod_ray.units import Diameter
@@ -30,8 +30,7 @@ def fit_entry(fit: Fit, examples: LabelledImages, truth: Truth | None, trainer: 
         return labeller_class(fit.settings).fit(examples, fit.settings, trainer)
     assert truth and fit.settings.diameter
     diameter = Diameter.parse(fit.settings.diameter)
-    facts = {"classes": [fit.settings.name], "masks": False, "source_threshold": 0.5}
-    facts |= {"diameter": asdict(diameter), "working_diameter": DIAMETER}
+    facts = detector_facts(fit.settings.method, [fit.settings.name], 0.5, diameter, np.ones((1, 2)))
 
     def epoch() -> Iterator[Sample]:
         for entry in entries:

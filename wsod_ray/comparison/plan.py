@@ -138,6 +138,7 @@ class Plan:
 def _fitted_as(name: str, settings: Settings) -> Settings:
     """Methods on one kind of patch classifier share its fit, so they differ in nothing but how they use it."""
     classifies = settings.method in ON_PATCH_CLASSIFIER or settings.preset == "paper"
+    # A transformer is fitted otherwise for CAMs, and only its name is known here. Not sharing is always right.
     if not classifies or (name not in ON_TRANSFORMER and "resnet" not in settings.backbone):
         return settings
     shaping = {key: getattr(settings, key) for key in ("backbone", "steps", "seed", "precision", *OF_THE_DATA)}

@@ -1,17 +1,15 @@
 """A benchmark's files: what each entry measured, and the table of their means over seeds."""
 
-import csv
-import io
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, fields
 from statistics import fmean, stdev
 from typing import Any
 
 from wsod_ray.comparison import published
 from wsod_ray.comparison.plan import STUDIES, Caption, Entry
 from wsod_ray.io import storage
-from wsod_ray.io.exports.boxes import as_text
 from wsod_ray.io.run import Run
+from wsod_ray.io.spreadsheets import write_sheet
 
 LISTING = "entries.json"
 
@@ -59,9 +57,18 @@ def save_outcome(run: Run, key: str, outcome: dict[str, Any]) -> None:
 
 
 def enlist(run: Run, entries: list[Entry]) -> None:
-    """Earlier commands' entries stay, unless they failed. So slow methods can be added, with settings of their own."""
+    """Earlier commands' entries stay, so slow methods can be added with settings of their own."""
     new = [entry.listed() for entry in entries]
-    earlier = [each for each in run.read_json(LISTING) or [] if each in new or is_measured(run, each["key"])]
+    # After an upgrade has changed a default, one row and seed is other work. It must not count as a second seed.
+    repeated = {(entry.caption, entry.settings.seed) for entry in entries}
+
+    def stays(listed: dict[str, Any]) -> bool:
+        if not is_measured(run, listed["key"]):
+            return False
+        seed = fit_of(run, listed["fit"]).finished_card()["settings"]["seed"]
+        return (Caption(**listed["caption"]), seed) not in repeated
+
+    earlier = [each for each in run.read_json(LISTING) or [] if each in new or stays(each)]
     run.write_json(LISTING, earlier + [each for index, each in enumerate(new) if each not in earlier + new[:index]])
 
 
@@ -104,10 +111,5 @@ def as_markdown(results: list[Result]) -> str:
 
 
 def write_tables(run: Run, results: list[Result]) -> None:
-    text = io.StringIO()
-    rows = [asdict(result) for result in results]
-    writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows)
-    storage.write(run.path("results.csv"), text.getvalue().encode())
+    write_sheet(run.path("results.csv"), [[each.name for each in fields(Result)], *map(astuple, results)])
     storage.write(run.path("results.md"), as_markdown(results).encode())

@@ -16,10 +16,11 @@ import pyarrow.compute as pc
 from wsod_ray.errors import InputError
 from wsod_ray.io import storage
 from wsod_ray.io.formats import DECODERS, open_frames
-from wsod_ray.io.images import Entry
-from wsod_ray.io.listing import Root
+from wsod_ray.io.images import Entry, Reader
+from wsod_ray.io.listing import Paths, Root, list_files
 from wsod_ray.io.walking import REQUESTS_AT_ONCE, is_wanted
 from wsod_ray.records import Array
+from wsod_ray.settings import Settings
 
 ENTRIES = pa.schema(
     [
@@ -40,7 +41,16 @@ MIN_SHARD_IMAGES = 4
 WANTED_SHARDS = 64  # enough to keep a machine's actors evenly busy on a small folder
 
 
-def find_entries(root: Root, files: pa.Table, slices: bool, known: pa.Table) -> pa.Table:
+def list_images(
+    images: Paths, settings: Settings, known_root: str | None = None, known: pa.Table | None = None
+) -> tuple[Reader, pa.Table]:
+    """What IMAGES names, as ENTRIES. `known_root` and `known` are the root and manifest of a run being resumed."""
+    root, files = list_files(images, known_root)
+    known = MANIFEST.empty_table() if known is None else known
+    return Reader(root, settings), _entries(root, files, settings.stack == "slices", known)
+
+
+def _entries(root: Root, files: pa.Table, slices: bool, known: pa.Table) -> pa.Table:
     """One ENTRIES row per image: tars are opened, and stacks too if `slices`, unless `known` has them unchanged."""
     suffixes = (".tar", *(suffix for kind, own in DECODERS.items() for suffix in own if slices and kind != "photo"))
     pattern = "(" + "|".join(suffix.replace(".", r"\.") for suffix in suffixes) + ")$"

@@ -13,10 +13,9 @@ from wsod_ray.comparison import plan as planning
 from wsod_ray.comparison import results
 from wsod_ray.errors import InputError
 from wsod_ray.io import tables
-from wsod_ray.io.images import Reader
 from wsod_ray.io.labelled import LabelledImages, LabelSource, entries_named
-from wsod_ray.io.listing import Paths, list_files
-from wsod_ray.io.manifest import Manifest, find_entries
+from wsod_ray.io.listing import Paths
+from wsod_ray.io.manifest import list_images
 from wsod_ray.io.names import Names
 from wsod_ray.io.truth import Truth, read_truth
 from wsod_ray.pipeline.contest import Contest, run_entries
@@ -131,10 +130,6 @@ def _choices(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contest(settings: Settings, images: Paths, labels: Any, test: Paths, truth: Any, train_truth: Any) -> Contest:
-    def listed(paths: Paths) -> tuple[Reader, pa.Table]:
-        root, files = list_files(paths, None)
-        return Reader(root, settings), find_entries(root, files, settings.stack == "slices", Manifest.empty().table)
-
     def truth_of(path: Any, entries: pa.Table) -> Truth:
         known = read_truth(os.fspath(path), Names(entries["image"].to_pylist()))
         if len(known.classes()) != 1:
@@ -143,7 +138,7 @@ def _contest(settings: Settings, images: Paths, labels: Any, test: Paths, truth:
 
     if not (source := LabelSource.open(labels)).is_presence:
         raise InputError("wsod benchmark compares particle labellers; give a table with a 'present' column as --labels")
-    (reader, entries), (test_reader, test_entries) = listed(images), listed(test)
+    (reader, entries), (test_reader, test_entries) = list_images(images, settings), list_images(test, settings)
     cheap, known = source.labels(entries, reader.root.public), truth_of(truth, test_entries)
     tables.check_both_answers(cheap)
     examples, scored = LabelledImages.among(entries, reader, cheap), entries_named(test_entries, list(known.images), 0)

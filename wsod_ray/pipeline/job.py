@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from wsod_ray.config import flag
@@ -15,7 +15,7 @@ from wsod_ray.io.lease import Fence, Lease
 from wsod_ray.io.run import Run
 from wsod_ray.pipeline.cluster import Access, cluster, ray_log
 from wsod_ray.pipeline.progress import Progress
-from wsod_ray.settings import Resources
+from wsod_ray.settings import Resources, Settings
 from wsod_ray.units import Diameter
 
 if TYPE_CHECKING:
@@ -62,8 +62,22 @@ def check_some_images(reader: Reader, entries: list[Entry], diameter: Diameter |
         raise InputError((naming_an_option or refusals)[0])
 
 
+def identity_of(reader: Reader, chosen: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
+    """All that decides a run's results. `chosen`: the settings that were given. `inputs`: digests, by argument."""
+    settings = reader.settings.as_dict()
+    return {"images": reader.root.public, "settings": settings, "given": sorted(chosen), "inputs": inputs}
+
+
+def with_defaults_of(run: Run, settings: Settings, chosen: Mapping[str, Any]) -> Settings:
+    """A run keeps the defaults that it began with, so the same command resumes it after an upgrade has changed one."""
+    record = run.record_with_results()
+    stored = record.get("settings", {})
+    if (stored.get("method"), stored.get("preset")) != (settings.method, settings.preset):
+        return settings
+    return replace(settings, **{name: stored[name] for name in stored.keys() - {*chosen, *record.get("given", ())}})
+
+
 def check_same(run: Run, identity: Mapping[str, Any]) -> None:
-    """`identity` is all that decides a run's results: its settings, and digests of its inputs."""
     if not (record := run.record_with_results()):
         return
     for name, value in identity["settings"].items():

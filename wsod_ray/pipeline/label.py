@@ -1,6 +1,6 @@
 """`wsod label`: check the input, plan the shards, fit if there is no model yet, and label what is missing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -10,12 +10,22 @@ from wsod_ray.errors import InputError
 from wsod_ray.io import storage, tables, tags
 from wsod_ray.io.images import Reader
 from wsod_ray.io.labelled import LabelledImages, LabelSource, entries_named, store_labels
-from wsod_ray.io.listing import Paths, list_files
-from wsod_ray.io.manifest import Manifest, as_entries, find_entries, with_tags
+from wsod_ray.io.listing import Paths
+from wsod_ray.io.manifest import Manifest, as_entries, list_images, with_tags
 from wsod_ray.io.run import REPORT, Run
 from wsod_ray.io.status import Status, current_states, status
 from wsod_ray.io.walking import stat
-from wsod_ray.pipeline.job import TRIED_BEFORE_START, PathLike, check_same, check_some_images, held, on_ray, output_run
+from wsod_ray.pipeline.job import (
+    TRIED_BEFORE_START,
+    PathLike,
+    check_same,
+    check_some_images,
+    held,
+    identity_of,
+    on_ray,
+    output_run,
+    with_defaults_of,
+)
 from wsod_ray.reporting.report import write_report
 from wsod_ray.settings import PHOTOS, Resources, Settings
 from wsod_ray.units import AUTO, Diameter, diameter_for
@@ -73,16 +83,14 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
     if source:
         settings = configuration.for_model(source.model_settings(), chosen)
     else:
-        settings = _with_defaults_of(run, configuration.for_fit(chosen.get("method", implied), chosen), chosen)
+        settings = with_defaults_of(run, configuration.for_fit(chosen.get("method", implied), chosen), chosen)
         if (settings.method in PHOTOS) != (implied in PHOTOS):
             needed = "tags, in a 'labels' column" if settings.method in PHOTOS else "a 'present' column"
             raise InputError(
                 f"--method {settings.method} learns from {needed}; give such a table, or leave --method out"
             )
-    root, files = list_files(images, run.record_with_results().get("images"))
-    reader = Reader(root, settings)
-    entries = find_entries(root, files, settings.stack == "slices", run.manifest().table)
-    cheap = given.labels(entries, root.public) if given else tables.Labels()
+    reader, entries = list_images(images, settings, run.record_with_results().get("images"), run.manifest().table)
+    cheap = given.labels(entries, reader.root.public) if given else tables.Labels()
     if card:
         cheap = tags.spelt_as(cheap, source.classes()) if source and cheap.tags else cheap
     else:
@@ -92,21 +100,12 @@ def make_plan(run: Run, images: Paths, labels: PathLike | None, model: PathLike 
         inputs = run.record()["inputs"]
     if settings.sam_checkpoint:
         inputs = inputs | {"sam": _checkpoint_version(settings.sam)}
-    identity = {"images": root.public, "settings": settings.as_dict(), "given": sorted(chosen), "inputs": inputs}
+    identity = identity_of(reader, chosen, inputs)
     check_same(run, identity)
     if not run.record_with_results():
         some = as_entries(entries[:TRIED_BEFORE_START]) if card else entries_named(entries, cheap.images, settings.seed)
         check_some_images(reader, some, _known_diameter(settings, card), must_read=not card)
     return Plan(reader, with_tags(entries, cheap.tags) if cheap.tags else entries, cheap, source, identity)
-
-
-def _with_defaults_of(run: Run, settings: Settings, chosen: dict[str, Any]) -> Settings:
-    """A run keeps the defaults that it began with, so the same command resumes it after an upgrade has changed one."""
-    record = run.record_with_results()
-    stored = record.get("settings", {})
-    if (stored.get("method"), stored.get("preset")) != (settings.method, settings.preset):
-        return settings
-    return replace(settings, **{name: stored[name] for name in stored.keys() - {*chosen, *record.get("given", ())}})
 
 
 def _checkpoint_version(url: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from wsod_ray.io.images import Reader
 from wsod_ray.io.manifest import Manifest, as_entries
 from wsod_ray.io.run import Run
 from wsod_ray.io.truth import Truth
-from wsod_ray.methods.detectors.geometry import particle_geometry, photo_geometry
+from wsod_ray.methods.detectors.geometry import detector_facts
 from wsod_ray.records import Marks
 from wsod_ray.settings import Settings
 from wsod_ray.units import Diameter
@@ -31,9 +31,15 @@ class Supervision:
     run: Run
     reader: Reader
     truth: Truth
-    settings: Settings
     threshold: float
     diameter: Diameter | None
+
+    @property
+    def settings(self) -> Settings:
+        return self.reader.settings
+
+    def with_settings(self, settings: Settings) -> Self:
+        return replace(self, reader=replace(self.reader, settings=settings))
 
     def marks(self, row: rows.Row) -> Marks | None:
         """None leaves the image out."""
@@ -64,10 +70,7 @@ class Supervision:
         classes = self.run.classes() if self.diameter else sorted({*self.run.classes(), *self.truth.classes()})
         if self.diameter and set(self.truth.classes()) - set(classes):
             raise InputError("the truth has several classes, and a run of particles has one; keep one in the truth")
-        facts = {"classes": classes, "masks": wants_masks, "source_threshold": self.threshold}
-        if self.diameter:
-            return facts | {"diameter": vars(self.diameter)} | particle_geometry(self.settings.method, np.vstack(sides))
-        return facts | photo_geometry(np.vstack(sides))
+        return detector_facts(self.settings.method, classes, self.threshold, self.diameter, np.vstack(sides))
 
     def samples(self, shard: int, manifest: Manifest, facts: dict[str, Any]) -> Iterator["Sample"]:
         from wsod_ray.methods.detectors.samples import make_samples

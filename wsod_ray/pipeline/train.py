@@ -16,7 +16,7 @@ from wsod_ray.io.listing import Root
 from wsod_ray.io.manifest import as_entries
 from wsod_ray.io.run import Run
 from wsod_ray.io.truth import Truth
-from wsod_ray.pipeline.job import Job, PathLike, held, on_ray, output_run
+from wsod_ray.pipeline.job import Job, PathLike, held, identity_of, on_ray, output_run, with_defaults_of
 from wsod_ray.pipeline.supervision import Supervision
 from wsod_ray.settings import DETECTORS
 
@@ -57,16 +57,11 @@ def train(
     detector, truth, images = (given.pop(name, None) for name in ("detector", "truth", "images"))
     chosen, resources = configuration.split(given)
     supervision = supervision_of(source, detector or "faster-rcnn", chosen, truth, images)
+    supervision = supervision.with_settings(with_defaults_of(target, supervision.settings, chosen))
     facts = supervision.survey()
     inputs = {"run": _digest_of_labels(source), "truth": supervision.truth.digest()}
     origin = {"run": str(source), "truth": truth and storage.redact(storage.locate(truth))}
-    identity = {
-        "images": supervision.reader.root.public,
-        "settings": supervision.settings.as_dict(),
-        "inputs": inputs,
-        "source": origin,
-    }
-    with held(target, identity) as lease:
+    with held(target, identity_of(supervision.reader, chosen, inputs) | {"source": origin}) as lease:
         if not target.model_card():
             with on_ray(lease, resources, {"--images": supervision.reader.root.url, "RUN": source.url}, "train") as job:
                 _fit_in_rounds(job, supervision, facts)
@@ -90,7 +85,7 @@ def supervision_of(
         raise InputError("--truth-only needs --truth; add it, or leave the option out")
     known = truth_of_run(source, os.fspath(truth), masks=detector == "mask-rcnn") if truth else Truth({})
     reader = Reader(Root(storage.locate(images or record["images"])), settings)
-    supervision = Supervision(source, reader, known, settings, source.threshold(), diameter)
+    supervision = Supervision(source, reader, known, source.threshold(), diameter)
     _check_images_are_there(supervision)
     return supervision
 

@@ -119,7 +119,7 @@ class Bench:
             assert self.sweep.examples
             return labeller_class(settings).fit(self.sweep.examples, settings, trainer)
         assert self.sweep.supervision
-        supervision = replace(self.sweep.supervision, settings=settings)
+        supervision = self.sweep.supervision.with_settings(settings)
         facts, manifest = source.finished_card()["facts"], supervision.run.manifest()
         shards = supervision.run.committed_shards()
         epochs = (

@@ -10,8 +10,8 @@ from wsod_ray.errors import InputError
 from wsod_ray.io import storage, tables, tags
 from wsod_ray.io.images import Reader
 from wsod_ray.io.labelled import LabelledImages, LabelSource, entries_named, stored_labels
-from wsod_ray.io.listing import Paths, Root, list_files
-from wsod_ray.io.manifest import Manifest, find_entries
+from wsod_ray.io.listing import Paths, Root
+from wsod_ray.io.manifest import list_images
 from wsod_ray.io.names import Names
 from wsod_ray.io.run import Run
 from wsod_ray.io.truth import read_truth
@@ -104,20 +104,19 @@ def _plan(run: Run, source: Run, images: Paths, truth: Any, labels: Any, written
     if written is None:
         written = {name: values for name, values in default_space(settings).items() if name not in chosen}
     space = parse_space(written if isinstance(written, dict) else configuration.read_yaml(os.fspath(written)), settings)
-    root, files = list_files(images, run.record_with_results().get("images"))
-    entries = find_entries(root, files, settings.stack == "slices", Manifest.empty().table)
+    reader, entries = list_images(images, settings, run.record_with_results().get("images"))
     classes = [settings.name] if "diameter" in card["facts"] else source.classes()
     known, cheap = None, tables.Labels()
     if truth:
         known = read_truth(os.fspath(truth), Names(entries["image"].to_pylist())).named_like(classes)
     else:
-        cheap = _unseen_labels(LabelSource.open(labels).labels(entries, root.public), source, root, settings)
+        cheap = _unseen_labels(LabelSource.open(labels).labels(entries, reader.root.public), source, reader)
     scored = entries_named(entries, list(known.images) if known else cheap.images, settings.seed)
     if len(scored) > MAX_IMAGES:
         log.warning("trials are scored on a seeded sample of %d of the %d images", MAX_IMAGES, len(scored))
     sweep = Sweep(
         source,
-        Reader(root, settings),
+        reader,
         scored[:MAX_IMAGES],
         known,
         cheap,
@@ -128,7 +127,8 @@ def _plan(run: Run, source: Run, images: Paths, truth: Any, labels: Any, written
     return _with_training_data(sweep) if sweep.refits else sweep
 
 
-def _unseen_labels(cheap: tables.Labels, source: Run, root: Root, settings: Settings) -> tables.Labels:
+def _unseen_labels(cheap: tables.Labels, source: Run, reader: Reader) -> tables.Labels:
+    root, settings = reader.root, reader.settings
     if bool(cheap.answers) != bool(settings.diameter):
         raise InputError(
             f"this model is scored by {'presence labels' if settings.diameter else 'tags'}; give those as --labels"

@@ -1,15 +1,13 @@
 """A sweep's trials: one file each, and the table and plots made of them."""
 
-import csv
-import io
 import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from wsod_ray.io import storage
-from wsod_ray.io.exports.boxes import as_text
 from wsod_ray.io.figures import GREEN, GREY, plain, save_figure
 from wsod_ray.io.run import Run
+from wsod_ray.io.spreadsheets import write_sheet
 
 # A validation set is small, and the best of thirty trials is partly luck. So the first trial, which has the
 # method's own settings, keeps its place unless another leads by more than this many points.
@@ -47,14 +45,12 @@ def best_of(trials: list[Trial], own_settings: dict[str, Any]) -> Trial | None:
 
 
 def write_table(run: Run, trials: list[Trial]) -> None:
-    text = io.StringIO()
-    writer, names = csv.writer(text), list(trials[0].settings)
-    writer.writerow(["trial", "state", "objective", "score_threshold", "seconds_per_image", *names, "error"])
-    for trial in sorted(trials, key=lambda trial: (trial.state != "finished", -(trial.objective or 0))):
-        cells: list[Any] = [trial.number, trial.state, trial.objective, trial.score_threshold, trial.seconds_per_image]
-        cells += [*(trial.settings[name] for name in names), trial.error]
-        writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in cells])
-    storage.write(run.path("trials.csv"), text.getvalue().encode())
+    figures, names = ["state", "objective", "score_threshold", "seconds_per_image"], list(trials[0].settings)
+    rows = (
+        [trial.number, *(getattr(trial, name) for name in figures), *map(trial.settings.get, names), trial.error]
+        for trial in sorted(trials, key=lambda trial: (trial.state != "finished", -(trial.objective or 0)))
+    )
+    write_sheet(run.path("trials.csv"), [["trial", *figures, *names, "error"], *rows])
 
 
 def write_plots(run: Run, trials: list[Trial], best: Trial, objective: str, logarithmic: set[str]) -> None:

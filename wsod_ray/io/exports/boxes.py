@@ -1,6 +1,5 @@
 """Writers for the formats of machine learning and spreadsheets."""
 
-import csv
 import json
 import re
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from pycocotools import mask as coco
 
 from wsod_ray.io.exports.target import Target
 from wsod_ray.io.rows import Row
+from wsod_ray.io.spreadsheets import as_text, quoting_writer
 from wsod_ray.records import Array
 
 CSV_COLUMNS = (
@@ -113,16 +113,11 @@ def write_yolo(rows: Iterable[Row], target: Target) -> None:
     target.write("data.yaml", yaml.safe_dump({"names": dict(enumerate(target.classes))}, allow_unicode=True))
 
 
-def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. It takes one that starts with ' as text."""
-    return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
 def write_csv(rows: Iterable[Row], target: Target) -> None:
     """An image without objects gets one row with its name alone, so that a count of zero shows."""
     names = {name: as_text(name) for name in target.classes}
     with target.single_file() as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)  # quoted, a ; in a name starts no new cell either
+        writer = quoting_writer(file)
         writer.writerow(CSV_COLUMNS)
         for row in rows:
             found, image, size = row.objects, as_text(target.prefix + row.image), row.pixel_size_nm

@@ -20,7 +20,7 @@ WINDOW = 49
 BATCH = 48
 TARGET_SIGMA = 3.0  # pixels
 OWN_AREA = 12  # pixels around a pick in which no other particle can be centred
-PRESENT_BACKGROUND_WEIGHT = 0.3  # a present patch may still hide particles that the picks missed
+UNSURE_BACKGROUND_WEIGHT = 0.3  # present and unanswered areas may still hide particles that the picks missed
 MINING_STEPS = 150  # between searches for the network's worst mistakes
 RATE = 2e-3
 JUDGE_BATCH = (64, 32)  # crops of likely picks and of false ones
@@ -43,10 +43,11 @@ def picks_losses(
     target = _bumps(picks.likely, picks.heights, atlas.pixels)
     own = _bumps(picks.likely, torch.ones_like(picks.heights), atlas.pixels)
     in_present = atlas.area_of(grown(atlas.patches[atlas.present], MARGIN * DIAMETER))
-    weight = torch.where(in_present & (own == 0), PRESENT_BACKGROUND_WEIGHT, 1.0)
+    in_absent = atlas.area_of(atlas.patches[~atlas.present])
+    weight = torch.where((in_present | ~in_absent) & (own == 0), UNSURE_BACKGROUND_WEIGHT, 1.0)
     unknown = _bumps(picks.doubtful, torch.ones_like(picks.doubtful[:, 0]), atlas.pixels) > 0.004
     weight[(unknown if ignored is None else unknown | atlas.area_of(ignored)) & (own < 0.03)] = 0
-    background = ((weight > 0) & (own < 0.03)).float()
+    background = ((weight > 0) & (own < 0.03) & (in_present | in_absent)).float()
     weight *= 1 + 2 * own
     for step in itertools.count():
         if step % MINING_STEPS == 0:
