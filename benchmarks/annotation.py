@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 import wsod_ray
-from benchmarks.common import VIRUSES, parse_arguments, print_table, workspace
+from benchmarks.common import VIRUSES, print_table, run_parts
 from benchmarks.particles import fitted, place, scored, show
 from benchmarks.scale import copies, large_frames
 from benchmarks.services import annotation_server, chromium
@@ -87,7 +87,4 @@ def latency(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, ordering, latency)
-    with workspace(arguments.keep) as scratch:
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, ordering, latency)

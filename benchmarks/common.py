@@ -18,7 +18,7 @@ from wsod_ray import config
 from wsod_ray.io import rows
 from wsod_ray.io.manifest import ENTRIES, Manifest, fingerprint
 from wsod_ray.io.run import Run
-from wsod_ray.pipeline.cluster import private_environment
+from wsod_ray.pipeline.cluster import cluster, private_environment
 
 VIRUSES = {"adeno": 80, "noro": 30, "papilloma": 55, "rota": 80}  # diameters in pixels
 WSOD = [sys.executable, "-m", "wsod_ray"]
@@ -79,16 +79,16 @@ def print_table(header, rows):
     print()
 
 
-def parse_arguments(about, *parts, data=True):
-    """The arguments, and those of the functions `parts` that they name; all by default."""
-    parser = argparse.ArgumentParser(description=about)
-    if data:
-        parser.add_argument("data", type=lambda text: Path(text).absolute())
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(part.__name__ for part in parts)}")
+def run_parts(about, *parts, on_one_cluster=False):
+    """Call those of the functions `parts` that the command line names, or all, with its data and a scratch folder."""
+    by_name, parser = {part.__name__: part for part in parts}, argparse.ArgumentParser(description=about)
+    parser.add_argument("data", type=lambda text: Path(text).absolute())
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(by_name)}")
     parser.add_argument("--keep", help="a folder in which to keep the runs, and from which to resume")
-    arguments = parser.parse_args()
-    by_name = {part.__name__: part for part in parts}
-    return arguments, [by_name[name] for name in arguments.parts] or parts
+    given = parser.parse_args()
+    with workspace(given.keep) as folder, cluster() if on_one_cluster else contextlib.nullcontext():
+        for name in given.parts or by_name:
+            by_name[name](given.data, folder)
 
 
 def load(run, **changes):

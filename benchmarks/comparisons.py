@@ -3,7 +3,7 @@
 import numpy as np
 
 import wsod_ray
-from benchmarks.common import VIRUSES, parse_arguments, print_table, workspace
+from benchmarks.common import VIRUSES, print_table, run_parts
 from benchmarks.particles import place
 
 RESNET_STEPS = 180
@@ -74,7 +74,4 @@ def studies(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, seeds, methods, studies)
-    with workspace(arguments.keep) as scratch, wsod_ray.cluster():
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, seeds, methods, studies, on_one_cluster=True)

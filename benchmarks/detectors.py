@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 import wsod_ray
-from benchmarks.common import VIRUSES, WSOD, load, parse_arguments, print_table, store_run, workspace
+from benchmarks.common import VIRUSES, WSOD, load, print_table, run_parts, store_run
 from benchmarks.particles import DIAMETERS, fitted, images_in, place, scored, show
 from benchmarks.photos import fitted as fitted_to_tags
 from benchmarks.photos import photos
@@ -150,7 +150,4 @@ def killed_worker(data, folder, name="rota", steps=300):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, faster_rcnn, dense, some_truth, mask_rcnn, classes, killed_worker)
-    with workspace(arguments.keep) as scratch, wsod_ray.cluster():
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, faster_rcnn, dense, some_truth, mask_rcnn, classes, killed_worker, on_one_cluster=True)

@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 
 import wsod_ray
-from benchmarks.common import parse_arguments, print_table, workspace
+from benchmarks.common import print_table, run_parts
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.listing import Root
 from wsod_ray.io.run import Run
@@ -72,7 +72,4 @@ def coordinates(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, images, coordinates)
-    with workspace(arguments.keep) as scratch:
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, images, coordinates)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import wsod_ray
-from benchmarks.common import VIRUSES, WSOD, load, parse_arguments, print_table, store_run, workspace, wsod
+from benchmarks.common import VIRUSES, WSOD, load, print_table, run_parts, store_run, wsod
 from wsod_ray import config
 from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.listing import Root
@@ -172,7 +172,4 @@ def speed(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, commands, noisy, cryo, automatic_size, whole_images, demo, speed)
-    with workspace(arguments.keep) as scratch:
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, commands, noisy, cryo, automatic_size, whole_images, demo, speed)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import wsod_ray
-from benchmarks.common import load, parse_arguments, print_table, store_run, workspace, wsod
+from benchmarks.common import load, print_table, run_parts, store_run, wsod
 from wsod_ray.evaluation.evaluate import truth_of_run
 from wsod_ray.evaluation.scoring import FALSE, HIT, as_xywh, match
 from wsod_ray.io.images import Entry, Reader
@@ -160,7 +160,4 @@ def diameters(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, boxes, masks, refinement, speed, diameters)
-    with workspace(arguments.keep) as scratch:
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, boxes, masks, refinement, speed, diameters)

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from benchmarks.common import load, parse_arguments, print_table, timed, workspace, wsod
+from benchmarks.common import load, print_table, run_parts, timed, wsod
 from wsod_ray.io import rows
 from wsod_ray.io.images import Reader
 from wsod_ray.io.listing import Root
@@ -168,7 +168,4 @@ def frame(model, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, throughput, many, manifest, frame)
-    with workspace(arguments.keep) as scratch:
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, throughput, many, manifest, frame)

@@ -11,7 +11,7 @@ import numpy as np
 import starfile
 
 import wsod_ray
-from benchmarks.common import WSOD, parse_arguments, print_table, store_run, timed, workspace, wsod
+from benchmarks.common import WSOD, print_table, run_parts, store_run, timed, wsod
 from benchmarks.scale import copies, large_frames, small_images, steady_rate_of
 from wsod_ray.io.rows import Row
 from wsod_ray.io.run import Run
@@ -106,7 +106,4 @@ def million_objects(demo, folder, images=3334, each=300):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, against_topaz, start_up, million_objects)
-    with workspace(arguments.keep) as scratch:
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, against_topaz, start_up, million_objects)

@@ -5,7 +5,7 @@ import time
 from scipy.stats import spearmanr
 
 import wsod_ray
-from benchmarks.common import VIRUSES, parse_arguments, workspace
+from benchmarks.common import VIRUSES, run_parts
 from benchmarks.particles import fitted, place, scored, show
 from wsod_ray.io.run import Run
 from wsod_ray.tuning.results import load_trials
@@ -40,7 +40,4 @@ def sweeps(data, folder):
 
 
 if __name__ == "__main__":
-    arguments, parts = parse_arguments(__doc__, sweeps)
-    with workspace(arguments.keep) as scratch, wsod_ray.cluster():
-        for part in parts:
-            part(arguments.data, scratch)
+    run_parts(__doc__, sweeps, on_one_cluster=True)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 GPU, HOST = torch.device("cuda"), torch.device("cpu")
 COPIES = (Tensor.copy_, Tensor.data.__set__, torch._has_compatible_shallow_copy_type)
 ONLY_SHAPES = (Tensor.view_as, Tensor.expand_as, Tensor.reshape_as)
+MEMORY = weakref.WeakSet()  # the GPU's storages; they outlive a block, as does a cached network
 INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 
 
@@ -18,14 +19,12 @@ def tensors_in(*trees):
 
 
 class SimulatedGpu(TorchFunctionMode):
-    memory = weakref.WeakSet()  # outlives a block, as does a cached network
-
     def holds(self, tensor):
-        return tensor.untyped_storage() in self.memory
+        return tensor.untyped_storage() in MEMORY
 
     def placed(self, result, on_gpu):
         for tensor in tensors_in(result) if on_gpu else ():
-            self.memory.add(tensor.untyped_storage())
+            MEMORY.add(tensor.untyped_storage())
         return result
 
     def moved(self, tensor, *arguments, **options):

@@ -89,7 +89,9 @@ def test_particle_labellers_keep_each_tensor_on_its_device(on_gpu, method, given
     assert len(found)
 
 
-@pytest.mark.parametrize("given", [{"refine": "idnr"}, {"preset": "paper", "fine_tune": True, "grid_spacing": 150}])
+@pytest.mark.parametrize(
+    "given", [{"refine": "idnr", "steps": 40}, {"preset": "paper", "fine_tune": True, "grid_spacing": 150}]
+)
 def test_photo_labellers_keep_each_tensor_on_its_device(on_gpu, given):
     small = {"backbone": "resnet10t.random", "steps": 4, "sam": Settings.sam, "min_score": 1e-6, "cam_threshold": 0.2}
     settings = config.for_fit("cam-sam", small | given)

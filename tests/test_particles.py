@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
@@ -79,6 +81,27 @@ def test_the_gaussian_stage_pulls_an_offset_start_onto_the_particle(fitted):
     starts = torch.tensor(micrograph.centres / field.scale).float() + offset
     moves = labeller._refine(atlas.sample(field.pixels, atlas.window_points(starts, CROP))[:, None])[:, :2]
     assert (offset + moves).norm(dim=1).mean() < 0.5 * offset.norm()
+
+
+def test_the_examiner_points_to_the_centre_and_rejects_the_ground(labeller):
+    micrograph = simulate(5, particles=12, debris=0)
+    field = labeller.prepare(Image(micrograph.pixels))
+    offset, centres = torch.tensor([2.0, -1.0]), torch.tensor(micrograph.centres / field.scale).float()
+    anywhere = torch.cartesian_prod(*[torch.arange(20.0, 300, 40)] * 2)
+    ground = anywhere[torch.cdist(anywhere, centres).amin(1) > 15]
+    on_particles, on_ground = (
+        labeller._examine(atlas.sample(field.pixels, atlas.window_points(at, CROP))[:, None])
+        for at in (centres + offset, ground)
+    )
+    assert (offset + on_particles[:, :2]).norm(dim=1).mean() < 0.3 * offset.norm()
+    assert on_ground[:, 2].max() < 0 < on_particles[:, 2].min()
+
+
+def test_a_model_stored_without_an_examiner_still_labels(labeller):
+    weights = {name: values for name, values in labeller.model.weights.items() if not name.startswith("examiner.")}
+    assert len(weights) < len(labeller.model.weights)
+    older, micrograph = DefaultLabeller(replace(labeller.model, weights=weights), labeller.settings, CPU), simulate(6)
+    assert scores_of(older([Image(micrograph.pixels)]), [micrograph]).AP75 >= 90
 
 
 @pytest.mark.parametrize("start", [(30.0, 40.0), (100.0, 20.0), (110.0, 110.0)])

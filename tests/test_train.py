@@ -20,6 +20,7 @@ from wsod_ray.methods.detectors.samples import Reservoir, make_samples
 from wsod_ray.methods.detectors.views import particle_view, photo_view
 from wsod_ray.methods.training import seed_for
 from wsod_ray.records import Image, Marks
+from wsod_ray.settings import PRESETS
 from wsod_ray.simulation import simulate
 from wsod_ray.units import Diameter
 
@@ -48,6 +49,10 @@ def test_dense_in_rounds_with_some_truth_serves_as_a_model(fitted, training_set,
     weights = tmp_path / "dense/model/weights.safetensors"
     written = weights.stat().st_mtime_ns
     wsod_ray.train(fitted, **arguments)
+    assert weights.stat().st_mtime_ns == written
+    with pytest.MonkeyPatch.context() as upgrade:
+        upgrade.setitem(PRESETS["dense", "default"], "learning_rate", 0.1)
+        wsod_ray.train(fitted, **arguments)
     assert weights.stat().st_mtime_ns == written
     with pytest.raises(InputError, match="another --truth"):
         wsod_ray.train(fitted, **arguments | {"truth": None})

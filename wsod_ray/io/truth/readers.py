@@ -7,12 +7,14 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
+import yaml
 from pycocotools import mask as coco
 
 from wsod_ray.errors import InputError
@@ -75,7 +77,7 @@ def read_marked(path: str, masks: bool = False) -> Iterator[Marked]:
         folder, files = url.rpartition("/")[0], [url.rpartition("/")[2]]
     else:
         folder, files = url, _files_of_one_format(path, [name[len(inner) + 1 :] for name in system.find(inner)])
-    classes = _class_list(folder) if files[0].lower().endswith(".txt") else None
+    classes = cache(partial(_class_list, folder))
     for file in files:
         alone = folder != url
         source = Source(url if alone else storage.join(folder, file), file, classes, masks, alone)
@@ -88,7 +90,7 @@ def read_marked(path: str, masks: bool = False) -> Iterator[Marked]:
             yield from reader(source)
         except InputError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, ElementTree.ParseError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, ElementTree.ParseError, yaml.YAMLError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else storage.reason(error)
             raise InputError(f"{storage.redact(source.url)} cannot be read as truth: {cause}") from error
 
@@ -99,7 +101,7 @@ class Source:
 
     url: str
     name: str
-    classes: list[str] | None
+    classes: Callable[[], list[str] | None]  # only YOLO asks
     masks: bool
     alone: bool
 
@@ -125,8 +127,6 @@ def _files_of_one_format(path: str, names: list[str]) -> list[str]:
 
 def _class_list(folder: str) -> list[str] | None:
     """YOLO numbers its classes, and keeps their names beside or above the labels."""
-    import yaml
-
     for place in (folder, folder.rpartition("/")[0], folder.rsplit("/", 2)[0]):
         for name in () if place.endswith((":", ":/")) else (*CLASS_LISTS, "data.yaml"):  # not above a bucket
             if (data := storage.read_if_there(storage.join(place, name))) is not None:
@@ -191,7 +191,8 @@ def _yolo_or_topaz(source: Source) -> Iterator[Marked]:
     rows = _numbers(text, 5)
     if (rows[:, 3:] > 2).any():
         raise ValueError("YOLO sizes are fractions of the image, but these are larger")
-    labels = [source.classes[index] if source.classes else str(index) for index in rows[:, 0].astype(int)]
+    classes = source.classes()
+    labels = [classes[index] if classes else str(index) for index in rows[:, 0].astype(int)]
     yield _marked(
         source.stem, np.hstack([rows[:, 1:3] - rows[:, 3:] / 2, rows[:, 1:3] + rows[:, 3:] / 2]), labels, relative=True
     )
@@ -239,7 +240,7 @@ def _star(source: Source, image: str | None = None) -> Iterator[Marked]:
         for name, file in (
             indexes[0][["rlnMicrographName", "rlnMicrographCoordinates"]].to_numpy() if source.alone else ()
         ):
-            yield from _star(Source(_listed_file(source.url, file), file, None, False, True), name)
+            yield from _star(replace(source, url=_listed_file(source.url, file), name=file), name)
         return
     tables = [table for table in tables if "rlnCoordinateX" in table]
     if not tables and "_rlnCoordinateX" not in source.text():

@@ -11,7 +11,7 @@ from wsod_ray.methods.detectors.samples import Reservoir, Sample
 from wsod_ray.methods.detectors.views import particle_view, photo_view
 from wsod_ray.methods.labeller import loaded, weights_of
 from wsod_ray.methods.particles.atlas import Atlas, shelve
-from wsod_ray.methods.particles.network import ParticleNet, pretrained
+from wsod_ray.methods.particles.network import ParticleNet
 from wsod_ray.methods.particles.picks import SortedPicks
 from wsod_ray.methods.particles.self_training import BATCH, MINING_STEPS, picks_losses
 from wsod_ray.methods.training import Trainer
@@ -31,7 +31,7 @@ def fit_detector(
 ) -> Model:
     """`start`: the weights of an earlier round."""
     if settings.method == "dense":
-        network: nn.Module = pretrained(settings.backbone)
+        network: nn.Module = ParticleNet().pretrained(settings.backbone)
     else:
         from wsod_ray.methods.detectors.rcnn import build_rcnn
 

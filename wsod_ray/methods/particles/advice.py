@@ -13,7 +13,7 @@ from wsod_ray.methods.particles.atlas import pack
 from wsod_ray.methods.particles.cam import dense_cam, peaks
 from wsod_ray.methods.particles.classifier import fit_classifier
 from wsod_ray.methods.particles.field import Field, flattened
-from wsod_ray.methods.particles.network import DIAMETER, STRIDE, pretrained
+from wsod_ray.methods.particles.network import DIAMETER, STRIDE, ParticleNet
 from wsod_ray.methods.particles.prior import blobs
 from wsod_ray.methods.thresholds import MARGIN
 from wsod_ray.methods.training import Trainer
@@ -46,7 +46,7 @@ class Advisor:
             orders = [_open_spots(self._peaks([sign * each for each in maps], 0), answers) for sign in (1, -1)]
             return Advice(_interleaved(*orders), False, False)
         torch.manual_seed(self.seed)
-        network = pretrained(Settings.backbone).on(self.trainer.device)
+        network = ParticleNet().pretrained(Settings.backbone).on(self.trainer.device)
         atlas = pack((field, own) for field, own in zip(self.fields, answers, strict=True) if len(own.present))
         fit_classifier(network, atlas, self.trainer, STEPS)
         folded = network.folded(self.trainer.dtype)

@@ -10,7 +10,7 @@ from wsod_ray.methods.particles.atlas import sample, window_points
 
 ZOOM = 0.15  # the largest log of the zoom
 SKEW = 0.2  # the most by which bright gains on dark, as it does under another gamma
-GAIN = 0.55  # the largest log of the gain
+GAIN = 0.35  # the largest log of the gain
 NOISE = 0.45  # the largest added noise, where the local contrast is about 1
 
 

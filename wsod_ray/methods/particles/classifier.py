@@ -18,7 +18,7 @@ BATCH = 32
 PRIOR_WEIGHTS = (12.0, 6.0, 3.0)  # in logits, one per round: the prior leads at first, then the classifier
 AIMED_SHARE = (0.5, 0.9)  # of absent and of present windows that go to the patch's hottest spot
 LABEL_NOISE = 0.02
-AUGMENTATION = 0.5  # of the later stages' strength: they know where the particles are, and can bear more
+AUGMENTATION = 0.3  # of self-training's strength, which knows where the particles are and can bear more
 RATE = 3e-3
 
 

@@ -1,10 +1,11 @@
-"""The default particle labeller: the peaks of a dense CAM, all refined together under Gaussian masks."""
+"""The default particle labeller: the peaks of a dense CAM, refined together under Gaussian masks and examined."""
 
 import math
 from collections.abc import Sequence
 from itertools import cycle
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wsod_ray.errors import InputError
@@ -14,9 +15,10 @@ from wsod_ray.methods.particles.atlas import Atlas, sample, window_points
 from wsod_ray.methods.particles.base import Picks
 from wsod_ray.methods.particles.classifier import fit_classifier
 from wsod_ray.methods.particles.dense import DenseLabeller
+from wsod_ray.methods.particles.examiner import Examiner, fit_examiner
 from wsod_ray.methods.particles.field import Field
 from wsod_ray.methods.particles.gaussian import Walk, anneal, masked, optimise
-from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet, pretrained
+from wsod_ray.methods.particles.network import CROP, DIAMETER, ParticleNet
 from wsod_ray.methods.particles.picks import SortedPicks, sort_picks
 from wsod_ray.methods.particles.self_training import RATE, fit_judge, picks_losses
 from wsod_ray.methods.training import Trainer
@@ -24,16 +26,20 @@ from wsod_ray.records import Array, Model
 from wsod_ray.settings import Settings
 
 CROPS_AT_ONCE = {"cpu": 32, "cuda": 2048}
-LATER_SHARE = 2 / 3  # of the classifier's steps, for each later stage
+LATER_SHARE, EXAMINER_SHARE = 2 / 3, 1 / 2  # of the classifier's steps
 RADIUS = DIAMETER / 2
 SCORING_SIGMA = 0.7 * RADIUS
 MAX_STEP = 0.15 * RADIUS
+EXAMINER_VOICE = (1 / 2, 1 / 2, 1 / 3)  # in x, y and the logit; the CAM and the judge share the rest equally
 
 
 class DefaultLabeller(DenseLabeller):
     def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
         super().__init__(model, settings, device)
         self.judge = loaded(ParticleNet(padded=False), model.weights, "judge").on(device).folded(self.dtype)
+        self.examiner = None  # a model fitted before 0.3.0 has none
+        if "examiner.head.weight" in model.weights:
+            self.examiner = loaded(Examiner(), model.weights, "examiner").on(device).folded(self.dtype)
         self.chunk = CROPS_AT_ONCE[device.type]
         steps = settings.iterations
         sigmas = anneal(settings.sigma_max * RADIUS, settings.sigma_min * RADIUS, steps)
@@ -41,7 +47,7 @@ class DefaultLabeller(DenseLabeller):
 
     @staticmethod
     def learn(atlas: Atlas, diameter: float, settings: Settings, trainer: Trainer) -> dict[str, Array]:
-        network = pretrained(settings.backbone).on(trainer.device)
+        network = ParticleNet().pretrained(settings.backbone).on(trainer.device)
 
         def own_picks(views: int) -> SortedPicks:
             picks = sort_picks(network.folded(trainer.dtype), atlas, views)
@@ -58,7 +64,10 @@ class DefaultLabeller(DenseLabeller):
             picks = own_picks(views=4) if round_ else picks
             losses = picks_losses(network, network, atlas, picks, trainer.dtype)
             trainer.fit(f"self-training, round {round_ + 1}", network, losses.__next__, later_steps, RATE)
-        return weights_of(network=network, judge=fit_judge(network, atlas, picks, trainer, later_steps))
+        judge, examiner = fit_judge(network, atlas, picks, trainer, later_steps), Examiner()
+        examiner.pretrained(settings.backbone).on(trainer.device)
+        fit_examiner(examiner, atlas, picks, trainer, math.ceil(EXAMINER_SHARE * settings.steps))
+        return weights_of(network=network, judge=judge, examiner=examiner)
 
     def pick(self, batch: Sequence[Field]) -> list[Picks]:
         starts = super().pick(batch)
@@ -72,16 +81,21 @@ class DefaultLabeller(DenseLabeller):
             )
             for positions in picks.positions.split(CROPS_AT_ONCE["cuda"])
         ]
-        refined = in_even_chunks(self._refine, torch.cat(crops)[:, None], self.chunk).cpu().split(counts)
-        # The CAM and the judge each give a position and a logit. Their mean is better than either.
+        stacked = torch.cat(crops)[:, None]
+        # Each network gives a move along x and y, and a logit. Their mean is better than any one.
+        of_cam = F.pad(torch.cat([picks.scores for picks in starts]).logit(1e-6)[:, None], (2, 0))
+        said = (of_cam + in_even_chunks(self._refine, stacked, self.chunk).cpu()) / 2
+        if self.examiner:
+            said = said.lerp(in_even_chunks(self._examine, stacked, self.chunk).cpu(), torch.tensor(EXAMINER_VOICE))
         return [
-            Picks(
-                start.positions + end[:, :2] / 2,
-                ((start.scores.logit(1e-6) + end[:, 2]) / 2).sigmoid(),
-                start.activation,
-            )
-            for start, end in zip(starts, refined, strict=True)
+            Picks(start.positions + own[:, :2], own[:, 2].sigmoid(), start.activation)
+            for start, own in zip(starts, said.split(counts), strict=True)
         ]
+
+    def _examine(self, crops: Tensor) -> Tensor:
+        """As `_refine`, by the examiner. It sees the crops transposed, a view that the others do not."""
+        assert self.examiner
+        return self.examiner(crops.to(self.dtype).mT)[:, [1, 0, 2]]
 
     def _refine(self, crops: Tensor) -> Tensor:
         """(N, 1, CROP, CROP) -> (N, 3): each mask's move along x and y in pixels, and the judge's logit there."""

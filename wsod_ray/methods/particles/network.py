@@ -1,4 +1,7 @@
-"""The small network behind the default labeller: the stem and first stage of a ResNet."""
+"""The small networks behind the default labeller. Each is the first layers of a ResNet.
+
+They are written out here, because importing timm or torchvision would add seconds to every worker's start.
+"""
 
 import copy
 from typing import Self
@@ -18,28 +21,60 @@ CROP = 33  # the side of a crop that shrinks to one cell when nothing is padded
 WIDTH = 64
 
 
-class ParticleNet(nn.Module):
-    """(N, 1, H, W) flattened pixels -> (N, ceil(H / 4), ceil(W / 4)) float32 logits: a class activation map.
+class ShortResNet(nn.Module):
+    """`layers` are convolutions with batch norm. `sources` names each pair's place in a timm ResNet."""
 
-    With `padded` off, a (N, 1, CROP, CROP) crop gives its central cell alone, for a quarter of the work.
-    """
+    head: nn.Linear
 
-    def __init__(self, padded: bool = True) -> None:
+    def __init__(self, padding: int = 1) -> None:
         super().__init__()
-        self.padded = padded
-        stem = nn.Conv2d(1, WIDTH, 7, stride=2, padding=3, bias=False)
-        stage = [nn.Conv2d(WIDTH, WIDTH, 3, padding=int(padded), bias=False) for _ in range(4)]
-        self.layers = nn.ModuleList(nn.Sequential(conv, nn.BatchNorm2d(WIDTH)) for conv in [stem, *stage])
-        self.head = nn.Linear(WIDTH, 1)
+        self.layers, self.sources = nn.ModuleList(), list[tuple[str, str]]()
+        self.add("conv1", "bn1", nn.Conv2d(1, WIDTH, 7, stride=2, padding=3, bias=False))
+        for block in ("layer1.0", "layer1.1"):
+            self.add_block(block, WIDTH, WIDTH, padding)
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        features = F.max_pool2d(self.layers[0](pixels), 3, stride=2, padding=1).relu()
-        for first, second in (self.layers[1:3], self.layers[3:5]):
-            shortcut = features if self.padded else features[..., 2:-2, 2:-2]
-            features = second(first(features).relu_()).add_(shortcut).relu_()
-        with torch.autocast(pixels.device.type, enabled=False):  # bf16 logits would tie, and coarsen the centres
-            logits: Tensor = self.head(features.permute(0, 2, 3, 1).float())[..., 0]
-        return logits
+    def add(self, name: str, norm_name: str, convolution: nn.Conv2d) -> None:
+        self.layers.append(nn.Sequential(convolution, nn.BatchNorm2d(convolution.out_channels)))
+        self.sources.append((name, norm_name))
+
+    def add_block(self, name: str, before: int, width: int, padding: int = 1) -> None:
+        """A block that doubles the channels halves the sides, and has a third layer on its shortcut."""
+        self.add(f"{name}.conv1", f"{name}.bn1", nn.Conv2d(before, width, 3, width // before, padding, bias=False))
+        self.add(f"{name}.conv2", f"{name}.bn2", nn.Conv2d(width, width, 3, 1, padding, bias=False))
+        if width != before:
+            self.add(f"{name}.downsample.0", f"{name}.downsample.1", nn.Conv2d(before, width, 1, 2, bias=False))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """(N, 1, H, W) -> (N, h, w, C) float32: bf16 logits would tie, and coarsen the centres."""
+        layers = iter(self.layers)
+        features = F.max_pool2d(next(layers)(pixels), 3, stride=2, padding=1).relu()
+        for first in layers:
+            change = next(layers)(first(features).relu_())
+            if change.shape[1] != features.shape[1]:
+                features = next(layers)(features)
+            elif change.shape != features.shape:  # not padded
+                features = features[..., 2:-2, 2:-2]
+            features = change.add_(features).relu_()
+        return features.permute(0, 2, 3, 1).float()
+
+    def read(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.head(features)
+
+    def pretrained(self, backbone: str) -> Self:
+        """Start from the layers of a timm ResNet-18 or ResNet-34."""
+        source = create_backbone(backbone, pretrained=True, in_chans=1)
+        try:
+            for layer, names in zip(self.layers, self.sources, strict=True):
+                for part, name in zip(layer.children(), names, strict=True):
+                    part.load_state_dict(source.get_submodule(name).state_dict())
+        except (AttributeError, RuntimeError) as error:
+            raise InputError(
+                f"the default preset needs a plain ResNet-18 or ResNet-34, not {backbone}; --preset paper takes any"
+            ) from error
+        nn.init.zeros_(self.head.weight)  # no random first preference that training would then reinforce
+        nn.init.zeros_(self.head.bias)
+        return self
 
     def on(self, device: torch.device) -> Self:
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -52,19 +87,15 @@ class ParticleNet(nn.Module):
         return network.on(self.head.weight.device).requires_grad_(False)
 
 
-def pretrained(backbone: str) -> ParticleNet:
-    """A ParticleNet that starts from the first layers of a timm ResNet-18 or ResNet-34."""
-    source = create_backbone(backbone, pretrained=True, in_chans=1)
-    network = ParticleNet()
-    prefixes = [("", 1), ("layer1.0.", 1), ("layer1.0.", 2), ("layer1.1.", 1), ("layer1.1.", 2)]
-    try:
-        for layer, (prefix, number) in zip(network.layers, prefixes, strict=True):
-            for part, kind in zip(layer.children(), ("conv", "bn"), strict=True):
-                part.load_state_dict(source.get_submodule(f"{prefix}{kind}{number}").state_dict())
-    except (AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"the default preset needs a plain ResNet-18 or ResNet-34, not {backbone}; --preset paper takes any"
-        ) from error
-    nn.init.zeros_(network.head.weight)  # no random first preference that training would then reinforce
-    nn.init.zeros_(network.head.bias)
-    return network
+class ParticleNet(ShortResNet):
+    """(N, 1, H, W) flattened pixels -> (N, ceil(H / 4), ceil(W / 4)) float32 logits: a class activation map.
+
+    With `padded` off, a (N, 1, CROP, CROP) crop gives its central cell alone, for a quarter of the work.
+    """
+
+    def __init__(self, padded: bool = True) -> None:
+        super().__init__(padding=int(padded))
+        self.head = nn.Linear(WIDTH, 1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.read(self.features(pixels))[..., 0]

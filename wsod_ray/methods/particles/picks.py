@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wsod_ray.methods.particles.atlas import Atlas, grown, sample
+from wsod_ray.methods.particles.augment import choose
 from wsod_ray.methods.particles.cam import dense_cam, peaks
 from wsod_ray.methods.particles.network import DIAMETER, ParticleNet
 from wsod_ray.methods.particles.suppression import suppress
@@ -24,6 +26,12 @@ class SortedPicks:
     heights: Tensor
     doubtful: Tensor
     false: Tensor
+
+    def draw(self, likely: int, false: int) -> tuple[Tensor, Tensor]:
+        """Positions and targets of so many random likely picks, and then of false ones from among the highest."""
+        chosen = torch.randint(len(self.likely), (likely,), device=self.likely.device)
+        hard = choose(self.false[: max(100, 3 * len(self.likely))], false)
+        return torch.cat([self.likely[chosen], hard]), F.pad(self.heights[chosen], (0, false))
 
 
 def sort_picks(folded: ParticleNet, atlas: Atlas, views: int) -> SortedPicks:

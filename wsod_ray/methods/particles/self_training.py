@@ -96,18 +96,15 @@ def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: T
     """
     judge = ParticleNet(padded=False).on(trainer.device)
     judge.load_state_dict(network.state_dict())
-    hard = picks.false[: max(100, 3 * len(picks.likely))]
 
     def loss() -> Tensor:
-        likely = torch.randint(len(picks.likely), JUDGE_BATCH[:1], device=hard.device)
-        chosen = torch.cat([picks.likely[likely], choose(hard, JUDGE_BATCH[1])])
+        chosen, heights = picks.draw(*JUDGE_BATCH)
         crops, points = random_windows(atlas.pixels, chosen + 1.5 * torch.randn_like(chosen), CROP)
         masks = CROP / 2 + 2.5 * torch.randn_like(chosen)
         sigmas = DIAMETER / 2 * uniform(-0.8, 0.2, len(chosen), 1, 1, 1, like=chosen).exp()
         corner, right, down = points[:, 0, 0], points[:, 0, 1], points[:, 1, 0]
         in_atlas = corner + (masks[:, :1] - 0.5) * (right - corner) + (masks[:, 1:] - 0.5) * (down - corner)
-        target = torch.exp(-(in_atlas - chosen).square().sum(1) / (2 * JUDGE_SIGMA**2))
-        target *= F.pad(picks.heights[likely], (0, JUDGE_BATCH[1]))
+        target = heights * torch.exp(-(in_atlas - chosen).square().sum(1) / (2 * JUDGE_SIGMA**2))
         return F.binary_cross_entropy_with_logits(judge(masked(crops, masks, sigmas)).flatten(), target)
 
     trainer.fit("mask judge", judge, loss, steps, RATE)
