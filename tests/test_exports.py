@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
 import wsod_ray
+from wsod_ray import InputError
 from wsod_ray.io.names import Names
 from wsod_ray.io.rows import Row
 from wsod_ray.io.truth import read_truth
@@ -141,3 +142,12 @@ def test_nothing_is_overwritten_or_written_outside(tmp_path):
         wsod_ray.export(
             made_run(tmp_path / "twins", [row("a.mrc"), row("a.tif")]), format="star", out=tmp_path / "star"
         )
+
+
+def test_another_programs_yaml_beside_the_truth_matters_only_to_yolo(tmp_path):
+    (tmp_path / "data.yaml").write_text("microscope: Krios\n")
+    (tmp_path / "picks.txt").write_text("image_name\tx_coord\ty_coord\na\t3\t4\n")
+    assert read_truth(str(tmp_path / "picks.txt"), Names(["a.mrc"])).images["a.mrc"].boxes[0, 0] == 3.5
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 0.1 0.1\n")
+    with pytest.raises(InputError, match="lacks 'names'"):
+        read_truth(str(tmp_path / "a.txt"), Names(["a.mrc"]))
