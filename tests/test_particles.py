@@ -16,6 +16,7 @@ from wsod_ray.io.listing import Root
 from wsod_ray.io.tables import WHOLE_IMAGE
 from wsod_ray.methods.particles import atlas
 from wsod_ray.methods.particles.cam import dense_cam, peaks
+from wsod_ray.methods.particles.classifier import fit_classifier
 from wsod_ray.methods.particles.default import DefaultLabeller
 from wsod_ray.methods.particles.field import Field, resample
 from wsod_ray.methods.particles.gaussian import Walk, anneal, optimise
@@ -95,6 +96,18 @@ def test_the_examiner_points_to_the_centre_and_rejects_the_ground(labeller):
     )
     assert (offset + on_particles[:, :2]).norm(dim=1).mean() < 0.3 * offset.norm()
     assert on_ground[:, 2].max() < 0 < on_particles[:, 2].min()
+
+
+def test_faint_particles_are_augmented_less_than_clear_ones():
+    def strength(noise):
+        micrographs = [simulate(seed, (256, 256), particles=3, debris=0, noise=noise) for seed in range(24)]
+        images = [Image(each.pixels, answers=each.answers(64)) for each in micrographs]
+        settings = config.for_fit("gaussian", {"diameter": "32px"})
+        packed, _ = DefaultLabeller.survey(lambda: iter(images), settings, Trainer(CPU))
+        torch.manual_seed(0)
+        return fit_classifier(ParticleNet().pretrained(settings.backbone).on(CPU), packed, Trainer(CPU), 60)
+
+    assert strength(noise=2.5) < strength(noise=0.05) / 2
 
 
 def test_a_model_stored_without_an_examiner_still_labels(labeller):

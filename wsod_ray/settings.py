@@ -141,7 +141,7 @@ _PATCHWISE = {"backbone": RESNET, "steps": 300, "min_distance": 0.7, "min_score"
 
 # Where a method or preset departs from the defaults above.
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
-    ("gaussian", "default"): {},
+    ("gaussian", "default"): {"min_score": 0.01},
     ("gaussian", "paper"): _PATCHWISE | {"sigma_max": 3.0, "iterations": 200, "step_size": 0.002},
     ("grad-cam", "default"): _PATCHWISE | {"cam_threshold": 0.7},
     ("layer-cam", "default"): _PATCHWISE | {"cam_threshold": 0.7},

@@ -10,8 +10,17 @@ from wsod_ray.methods.particles.atlas import sample, window_points
 
 ZOOM = 0.15  # the largest log of the zoom
 SKEW = 0.2  # the most by which bright gains on dark, as it does under another gamma
-GAIN = 0.35  # the largest log of the gain
+GAIN = 0.55  # the largest log of the gain
 NOISE = 0.45  # the largest added noise, where the local contrast is about 1
+LEAST_STRENGTH, AMPLE_LEAD = 0.2, 5.0
+
+
+def bearable_strength(lead: float) -> float:
+    """For `random_windows`, from the logits by which a classifier sets present patches above absent ones.
+
+    Clear particles bear strong changes, and the fit then holds under other conditions. Faint ones would be lost.
+    """
+    return min(1.0, max(LEAST_STRENGTH, (max(0, lead) / AMPLE_LEAD) ** 2))
 
 
 def uniform(low: float, high: float, *shape: int, like: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wsod_ray.methods.particles.atlas import Atlas, grown, inside, sample
-from wsod_ray.methods.particles.augment import choose, random_windows, uniform
+from wsod_ray.methods.particles.augment import bearable_strength, choose, random_windows, uniform
 from wsod_ray.methods.particles.cam import dense_cam
 from wsod_ray.methods.particles.network import STRIDE, ParticleNet
 from wsod_ray.methods.particles.prior import roundness
@@ -18,22 +18,28 @@ BATCH = 32
 PRIOR_WEIGHTS = (12.0, 6.0, 3.0)  # in logits, one per round: the prior leads at first, then the classifier
 AIMED_SHARE = (0.5, 0.9)  # of absent and of present windows that go to the patch's hottest spot
 LABEL_NOISE = 0.02
-AUGMENTATION = 0.3  # of self-training's strength, which knows where the particles are and can bear more
+AUGMENTATION = 0.5  # of the later stages' strength: they know where the particles are, and can bear more
+FIRST_STRENGTH = 0.6  # until a first round has shown how clear the particles are
 RATE = 3e-3
 
 
-def fit_classifier(network: ParticleNet, atlas: Atlas, trainer: Trainer, steps: int) -> None:
-    prior = roundness(atlas)
+def fit_classifier(network: ParticleNet, atlas: Atlas, trainer: Trainer, steps: int) -> float:
+    """Returns the strength of augmentation that these particles bear."""
+    prior, strength = roundness(atlas), FIRST_STRENGTH
     for round_, weight in enumerate(PRIOR_WEIGHTS):
         heat = weight * prior[::STRIDE, ::STRIDE]
         if round_:
             cam = dense_cam(network.folded(trainer.dtype), atlas.pixels[None], views=2)[0]
             heat = heat + cam[: heat.shape[0], : heat.shape[1]]
-        loss = partial(_patch_loss, network, atlas, atlas.best_spots(heat, STRIDE), weight * prior)
+            strength = bearable_strength(atlas.lead(cam, STRIDE))
+        loss = partial(
+            _patch_loss, network, atlas, atlas.best_spots(heat, STRIDE), weight * prior, AUGMENTATION * strength
+        )
         trainer.fit(f"classifier, round {round_ + 1}", network, loss, -(-steps // len(PRIOR_WEIGHTS)), RATE)
+    return strength
 
 
-def _patch_loss(network: ParticleNet, atlas: Atlas, spots: Tensor, bonus: Tensor) -> Tensor:
+def _patch_loss(network: ParticleNet, atlas: Atlas, spots: Tensor, bonus: Tensor, strength: float) -> Tensor:
     """A patch's logit is the mean of its two best cells. In present patches, `bonus` (H, W) helps to choose them."""
     order = torch.arange(len(atlas.present), device=spots.device)
     index = torch.cat([choose(order[atlas.present == kind], BATCH // 2) for kind in (False, True)])
@@ -43,7 +49,7 @@ def _patch_loss(network: ParticleNet, atlas: Atlas, spots: Tensor, bonus: Tensor
     anywhere = middle + slack * uniform(-1, 1, BATCH, 2, like=middle)
     aimed = (spots[index] + uniform(-12, 12, BATCH, 2, like=middle)).clamp(middle - slack, middle + slack)
     aim = uniform(0, 1, BATCH, like=middle) < torch.where(present > 0, AIMED_SHARE[1], AIMED_SHARE[0])
-    windows, points = random_windows(atlas.pixels, torch.where(aim[:, None], aimed, anywhere), WINDOW, AUGMENTATION)
+    windows, points = random_windows(atlas.pixels, torch.where(aim[:, None], aimed, anywhere), WINDOW, strength)
     cells = points[:, ::STRIDE, ::STRIDE]
     logits = torch.where(inside(cells, grown(patches, STRIDE / 2)[:, None, None]), network(windows), -20).flatten(1)
     best = (logits + sample(bonus, cells).flatten(1) * present[:, None]).topk(2).indices

@@ -30,7 +30,6 @@ LATER_SHARE, EXAMINER_SHARE = 2 / 3, 1 / 2  # of the classifier's steps
 RADIUS = DIAMETER / 2
 SCORING_SIGMA = 0.7 * RADIUS
 MAX_STEP = 0.15 * RADIUS
-EXAMINER_VOICE = (1 / 2, 1 / 2, 1 / 3)  # in x, y and the logit; the CAM and the judge share the rest equally
 
 
 class DefaultLabeller(DenseLabeller):
@@ -57,16 +56,16 @@ class DefaultLabeller(DenseLabeller):
                 )
             return picks
 
-        fit_classifier(network, atlas, trainer, settings.steps)
+        strength = fit_classifier(network, atlas, trainer, settings.steps)
         # One view's peaks sit off centre, by an offset that the mean over all eight cancels.
         picks, later_steps = own_picks(views=8), math.ceil(LATER_SHARE * settings.steps)
         for round_ in range(settings.self_training_rounds):
             picks = own_picks(views=4) if round_ else picks
-            losses = picks_losses(network, network, atlas, picks, trainer.dtype)
+            losses = picks_losses(network, network, atlas, picks, trainer.dtype, strength=strength)
             trainer.fit(f"self-training, round {round_ + 1}", network, losses.__next__, later_steps, RATE)
-        judge, examiner = fit_judge(network, atlas, picks, trainer, later_steps), Examiner()
+        judge, examiner = fit_judge(network, atlas, picks, trainer, later_steps, strength), Examiner()
         examiner.pretrained(settings.backbone).on(trainer.device)
-        fit_examiner(examiner, atlas, picks, trainer, math.ceil(EXAMINER_SHARE * settings.steps))
+        fit_examiner(examiner, atlas, picks, trainer, math.ceil(EXAMINER_SHARE * settings.steps), strength)
         return weights_of(network=network, judge=judge, examiner=examiner)
 
     def pick(self, batch: Sequence[Field]) -> list[Picks]:
@@ -86,7 +85,7 @@ class DefaultLabeller(DenseLabeller):
         of_cam = F.pad(torch.cat([picks.scores for picks in starts]).logit(1e-6)[:, None], (2, 0))
         said = (of_cam + in_even_chunks(self._refine, stacked, self.chunk).cpu()) / 2
         if self.examiner:
-            said = said.lerp(in_even_chunks(self._examine, stacked, self.chunk).cpu(), torch.tensor(EXAMINER_VOICE))
+            said = (said + in_even_chunks(self._examine, stacked, self.chunk).cpu()) / 2
         return [
             Picks(start.positions + own[:, :2], own[:, 2].sigmoid(), start.activation)
             for start, own in zip(starts, said.split(counts), strict=True)

@@ -15,7 +15,6 @@ CELLS = 3  # along a side of what the head reads
 BATCH = 24  # crops of likely picks, and as many of false ones
 NEAR, FAR, FAR_SHARE = 1.2, 5.0, 0.15  # sigmas in pixels by which a crop is off centre
 OFF_CENTRE = 5.5  # pixels from which a crop no longer counts as its particle
-AUGMENTATION = 0.2  # of self-training's strength: the CAM bears other conditions, and this keeps the faint cues
 RATE = 1e-3
 
 
@@ -35,14 +34,16 @@ class Examiner(ShortResNet):
         return self.read(pooled / CELLS) * pooled.new_tensor([2, 2, 1])
 
 
-def fit_examiner(examiner: Examiner, atlas: Atlas, picks: SortedPicks, trainer: Trainer, steps: int) -> None:
+def fit_examiner(
+    examiner: Examiner, atlas: Atlas, picks: SortedPicks, trainer: Trainer, steps: int, strength: float
+) -> None:
     """A pick's own error of position looks different in every turn of its crop, so the regression averages it out."""
 
     def loss() -> Tensor:
         chosen, heights = picks.draw(BATCH, BATCH)
         sigmas = torch.where(uniform(0, 1, len(chosen), 1, like=chosen) < FAR_SHARE, FAR, NEAR)
         shifts = sigmas * torch.randn_like(chosen)
-        crops, points = random_windows(atlas.pixels, chosen - shifts, CROP, AUGMENTATION)
+        crops, points = random_windows(atlas.pixels, chosen - shifts, CROP, strength)
         axes = torch.stack([points[:, 0, 1], points[:, 1, 0]], 1) - points[:, :1, 0]
         offsets, distances = (axes * shifts[:, None]).sum(2) / axes.square().sum(2), shifts.norm(dim=1)
         said = examiner(crops)

@@ -35,6 +35,7 @@ def picks_losses(
     dtype: torch.dtype,
     ignored: Tensor | None = None,
     batch: int = BATCH,
+    strength: float = 1.0,
 ) -> Iterator[Tensor]:
     """Endless losses that fit a dense map to a small Gaussian on each likely pick.
 
@@ -58,7 +59,7 @@ def picks_losses(
         for aims, start, count in ((picks.likely, 0, batch // 2), (mistakes, batch // 2, batch // 4)):
             if len(aims):
                 centres[start : start + count] = choose(aims, count) + uniform(-8, 8, count, 2, like=centres)
-        windows, points = random_windows(atlas.pixels, centres, WINDOW)
+        windows, points = random_windows(atlas.pixels, centres, WINDOW, strength)
         inner = slice(2, -2)  # the outer cells see mostly padding
         cells = points[:, ::STRIDE, ::STRIDE][:, inner, inner]
         logits = shared(windows)[:, inner, inner]
@@ -89,7 +90,9 @@ def _bumps(positions: Tensor, heights: Tensor, like: Tensor) -> Tensor:
     )
 
 
-def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: Trainer, steps: int) -> ParticleNet:
+def fit_judge(
+    network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: Trainer, steps: int, strength: float
+) -> ParticleNet:
     """A copy of the classifier for masked crops, whose score falls as the mask leaves the particle.
 
     A classifier that has never seen a mask gives the optimiser gradients that lead it astray.
@@ -99,7 +102,7 @@ def fit_judge(network: ParticleNet, atlas: Atlas, picks: SortedPicks, trainer: T
 
     def loss() -> Tensor:
         chosen, heights = picks.draw(*JUDGE_BATCH)
-        crops, points = random_windows(atlas.pixels, chosen + 1.5 * torch.randn_like(chosen), CROP)
+        crops, points = random_windows(atlas.pixels, chosen + 1.5 * torch.randn_like(chosen), CROP, strength)
         masks = CROP / 2 + 2.5 * torch.randn_like(chosen)
         sigmas = DIAMETER / 2 * uniform(-0.8, 0.2, len(chosen), 1, 1, 1, like=chosen).exp()
         corner, right, down = points[:, 0, 0], points[:, 0, 1], points[:, 1, 0]
