@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/wsod demo --out demo
 
 test: .venv/dev-installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

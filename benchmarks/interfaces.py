@@ -17,14 +17,14 @@ from wsod_ray.io.simulated import write_simulated
 from wsod_ray.pipeline.cluster import environment
 from wsod_ray.simulation import simulate
 
-MICROGRAPHS, PHOTOS = 240, 30  # the first is ten times the demo
+MICROGRAPHS, PHOTOS = 240, 20  # the first is ten times the demo
 STEPS = 100
 
 
 def micrographs(folder, count):
     own = folder / f"micrographs-{count}"
     if not own.exists():
-        write_simulated(str(own), {f"{n}.png": simulate(9000 + n, (600, 800), 32, 20) for n in range(count)}, 200)
+        write_simulated(str(own), {f"{n}.png": simulate(9000 + n, (480, 560), 32, 12) for n in range(count)}, 200)
     return own
 
 

@@ -14,6 +14,12 @@ os.environ.update(private_environment(Path(_home.name)), AWS_EC2_METADATA_DISABL
 for _name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name] + ["RAY_ADDRESS"]:
     os.environ.pop(_name, None)
 
+# Files of tests run side by side, each on its own cores: threads that wait for each other share a core badly.
+if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    _cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, _cores[int(_worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or _cores)
+    os.environ.update(OMP_NUM_THREADS=str(len(os.sched_getaffinity(0))), RAY_worker_niceness="0")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -101,7 +107,7 @@ def fitted(head, training_set, tmp_path_factory):
         "--diameter",
         f"{DIAMETER}px",
         "--steps",
-        240,
+        180,
         "--out",
         out,
     )

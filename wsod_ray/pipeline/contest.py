@@ -50,8 +50,10 @@ class Contestant:
     def __call__(self, work: Fit | Entry) -> None:
         import torch
 
+        from wsod_ray.pipeline.loading import use_threads
+
         self.access.grant()
-        torch.set_num_threads(self.threads)
+        use_threads(self.threads)
         (self._fit if isinstance(work, Fit) else self._measure)(work, torch.device(self.device))  # type: ignore[arg-type]
 
     def _fit(self, fit: Fit, device: Any) -> None:

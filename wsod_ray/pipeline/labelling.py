@@ -53,12 +53,12 @@ class LabelActor:
         """Loaded within the first shard, where the ledger counts it if loading kills the process."""
         import torch
 
-        from wsod_ray.pipeline.loading import load_labeller
+        from wsod_ray.pipeline.loading import load_labeller, use_threads
         from wsod_ray.pipeline.shards import ShardLabeller
 
         briefing, settings = self.briefing, self.briefing.reader.settings
         briefing.fence.check()
-        torch.set_num_threads(briefing.threads)
+        use_threads(briefing.threads)
         labeller = load_labeller(self.run.load_model(), settings, torch.device(briefing.device))
         self.threshold = self.run.threshold()
         return ShardLabeller(labeller, briefing.reader, briefing.batch_size)

@@ -142,9 +142,10 @@ def _bench(name: str, stored: Any, access: Access, device: str, threads: int, ba
         import ray
         import torch
 
+        from wsod_ray.pipeline.loading import use_threads
         from wsod_ray.pipeline.trial import Bench
 
         access.grant()
-        torch.set_num_threads(threads)
+        use_threads(threads)
         _benches[name] = Bench(ray.get(stored), torch.device(device), batch_size)
     return _benches[name]

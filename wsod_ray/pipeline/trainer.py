@@ -16,6 +16,7 @@ from wsod_ray.io.run import CHECKPOINT
 from wsod_ray.methods.device import describe
 from wsod_ray.methods.training import Stage, Trainer, seed_for
 from wsod_ray.pipeline.fitting import POLL_SECONDS, Worker
+from wsod_ray.pipeline.loading import use_threads
 from wsod_ray.records import Model
 
 CHECKPOINT_SECONDS = 10.0  # or twenty times what the last one took, if that is longer
@@ -32,7 +33,7 @@ class WorkerTrainer(Trainer):
         self.losses: list[Tensor] = []
         self.log_folder = tempfile.TemporaryDirectory()
         self.curves = SummaryWriter(self.log_folder.name, write_to_disk=self.rank == 0)
-        torch.set_num_threads(worker.threads)
+        use_threads(worker.threads)
         torch.manual_seed(seed_for(worker.settings.seed, self.rank, 0))
 
     def shared(self, network: nn.Module) -> nn.Module:
