@@ -29,6 +29,14 @@ from wsod_ray.simulation import simulate  # noqa: E402
 
 from .helpers import DIAMETER, wsod  # noqa: E402
 
+SLOWEST_FIRST = ("train", "faults", "capsid_paper", "tune", "label", "docs", "photos", "particles")
+
+
+def pytest_collection_modifyitems(items):
+    """So that no process is left alone with a long file at the end."""
+    rank = {f"test_{name}": place for place, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+
 
 def missing(reason):
     (pytest.fail if os.environ.get("WSOD_TESTS_NEED_ALL") else pytest.skip)(reason)
@@ -107,7 +115,7 @@ def fitted(head, training_set, tmp_path_factory):
         "--diameter",
         f"{DIAMETER}px",
         "--steps",
-        180,
+        240,
         "--out",
         out,
     )

@@ -67,18 +67,18 @@ def test_other_settings_or_inputs_never_mix_into_a_run(fitted, training_set, fre
         "images": training_set / "images",
         "labels": training_set / "presence.csv",
         "diameter": "32px",
-        "steps": 180,
+        "steps": 240,
     }
     (tmp_path / "fewer.csv").write_text("\n".join(same["labels"].read_text().splitlines()[:-3]))
     for changes, message in [
         ({"iterations": 3}, "was made with --iterations 2, not 3"),
-        ({"steps": None}, "was made with --steps 180, not 600"),
+        ({"steps": None}, "was made with --steps 240, not 600"),
         ({"labels": tmp_path / "fewer.csv"}, "another --labels"),
         ({"images": fresh_set / "images"}, "holds labels of"),
     ]:
         with pytest.raises(InputError, match=message):
             wsod_ray.label(**(same | changes), out=fitted)
-    with pytest.raises(InputError, match="was fitted with --steps 180"):
+    with pytest.raises(InputError, match="was fitted with --steps 240"):
         wsod_ray.label(fresh_set / "images", model=fitted, steps=5, out=tmp_path / "run")
     assert {path: path.read_bytes() for path in fitted.rglob("*") if path.is_file()} == before
 

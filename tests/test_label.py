@@ -165,7 +165,7 @@ def test_resume_does_only_what_is_missing(fitted, fresh_set, tmp_path):
 def test_resuming_never_refits(fitted, training_set):
     before = (fitted / "model/weights.safetensors").stat().st_mtime_ns
     status = wsod_ray.label(
-        training_set / "images", labels=training_set / "presence.csv", diameter="32px", steps=180, out=fitted
+        training_set / "images", labels=training_set / "presence.csv", diameter="32px", steps=240, out=fitted
     )
     assert status.done == 14
     assert (fitted / "model/weights.safetensors").stat().st_mtime_ns == before
@@ -176,7 +176,7 @@ def test_the_same_command_resumes_a_run_from_before_a_default_changed(fitted, tr
     earlier = {name: value for name, value in run.record()["settings"].items() if name != "fill"} | {"iterations": 4}
     run.update_record(settings=earlier)
     labels = training_set / "presence.csv"
-    assert wsod_ray.label(training_set / "images", labels=labels, diameter="32px", steps=180, out=run.url).done == 14
+    assert wsod_ray.label(training_set / "images", labels=labels, diameter="32px", steps=240, out=run.url).done == 14
     assert run.record()["settings"] == earlier
 
 
