@@ -23,7 +23,7 @@ from wsod_ray.simulation import simulate
 
 BATCH, READERS = 8, 4  # as in a job
 DIAMETER = 108
-PARTICLES = Settings(diameter=f"{DIAMETER}px", backbone="resnet18.random")
+PARTICLES = Settings(**PRESETS["gaussian", "default"] | {"diameter": f"{DIAMETER}px", "backbone": "resnet18.random"})
 PHOTOS = Settings(
     **PRESETS["cam-sam", "default"]
     | {"method": "cam-sam", "backbone": "vit_small_patch14_reg4_dinov2.random", "steps": 60, "max_prompts": 10}

@@ -97,9 +97,9 @@ class Minio(contextlib.AbstractContextManager):
 
 
 class RayCluster(contextlib.AbstractContextManager):
-    """A head node with a job server. `node_types` turns on the autoscaler, with simulated nodes."""
+    """A head node, with a server for `jobs` or without. `node_types` turns on the autoscaler, with simulated nodes."""
 
-    def __init__(self, cpus=2, node_types=None, environment=None):
+    def __init__(self, cpus=2, node_types=None, environment=None, jobs=True):
         self.folder = tempfile.TemporaryDirectory(
             dir="/tmp", prefix="ray-", ignore_cleanup_errors=True
         )  # socket paths are short
@@ -117,6 +117,8 @@ class RayCluster(contextlib.AbstractContextManager):
             f"--ray-client-server-port={free_port()}",
             "--disable-usage-stats",
         ]
+        if not jobs:
+            options.append("--include-dashboard=false")
         if node_types:
             options.append(f"--autoscaling-config={self._autoscaling(node_types)}")
         options += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]

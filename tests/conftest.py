@@ -1,8 +1,11 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
+import loky
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import wsod_ray
@@ -29,7 +32,7 @@ from wsod_ray.simulation import simulate  # noqa: E402
 
 from .helpers import DIAMETER, wsod  # noqa: E402
 
-SLOWEST_FIRST = ("train", "faults", "capsid_paper", "tune", "label", "docs", "photos", "particles")
+SLOWEST_FIRST = ("train", "wheel", "capsid_paper", "faults", "tune", "label", "docs", "photos", "particles")
 
 
 def pytest_collection_modifyitems(items):
@@ -69,7 +72,7 @@ def connected(head):
 @pytest.fixture(scope="session")
 def head():
     """A real head node with its job server. Commands and Python calls attach to it, as on a user's cluster."""
-    with RayCluster() as cluster, pytest.MonkeyPatch.context() as patch:
+    with RayCluster(cpus=min(2, loky.cpu_count())) as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_ADDRESS", cluster.address)
         yield cluster
 
@@ -85,12 +88,21 @@ def s3():
         yield server
 
 
+def made_once(tmp_path_factory, name, make):
+    """A folder that `make` fills. Of test processes that run side by side, the first does it for all."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if _worker else base) / name
+    with FileLock(folder.with_suffix(".lock")):
+        if not (done := folder.with_suffix(".done")).exists():
+            make(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def training_set(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("train")
     micrographs = {f"{seed}.png": simulate(seed, (384, 384), DIAMETER, 5, 6) for seed in range(14)}
-    write_simulated(str(folder), micrographs, patch=96)
-    return folder
+    return made_once(tmp_path_factory, "training-set", lambda folder: write_simulated(str(folder), micrographs, 96))
 
 
 @pytest.fixture(scope="session")
@@ -104,19 +116,9 @@ def fresh_set(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fitted(head, training_set, tmp_path_factory):
-    """A finished particle run, made by the real command."""
-    out = tmp_path_factory.mktemp("fitted") / "run"
-    labels = training_set / "presence.csv"
-    wsod(
-        "label",
-        training_set / "images",
-        "--labels",
-        labels,
-        "--diameter",
-        f"{DIAMETER}px",
-        "--steps",
-        240,
-        "--out",
-        out,
+    """A finished particle run, made by the real command. Each test process has its own copy."""
+    options = ["--labels", training_set / "presence.csv", "--diameter", f"{DIAMETER}px", "--steps", 240]
+    run = made_once(
+        tmp_path_factory, "fitted", lambda out: wsod("label", training_set / "images", *options, "--out", out)
     )
-    return out
+    return shutil.copytree(run, tmp_path_factory.mktemp("fitted") / "run")

@@ -22,7 +22,7 @@ sys.addaudithook(lambda event, args: event == "open" and str(args[0]).endswith("
 def two_nodes(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     (site / "sitecustomize.py").write_text(CRASHING_DECODER)
-    with RayCluster(cpus=1, environment={"PYTHONPATH": str(site)}) as cluster:
+    with RayCluster(cpus=1, environment={"PYTHONPATH": str(site)}, jobs=False) as cluster:
         cluster.add_node()
         yield cluster
 
@@ -92,7 +92,7 @@ def test_a_node_that_cannot_see_the_disk_is_named_before_any_work(fitted, fresh_
     hide = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'mount -t tmpfs none {images} && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*hide, "true"], check=False).returncode:
         pytest.skip("this system cannot give a process its own mounts")
-    with RayCluster(cpus=1) as cluster:
+    with RayCluster(cpus=1, jobs=False) as cluster:
         cluster.add_node(wrapper=hide)
         job = faults.start(cluster, images, fitted, tmp_path / "run")
         output = job.communicate(timeout=120)[0]

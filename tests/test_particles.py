@@ -74,6 +74,22 @@ def test_an_image_gets_the_same_picks_in_any_batch(labeller):
     np.testing.assert_array_equal(labeller(images)[2].boxes, labeller(images[2:3])[0].boxes)
 
 
+@pytest.mark.parametrize(
+    ("changes", "examined_anew"), [({"iterations": 1}, 0), ({"min_score": 1e-4}, 1), ({"views": 2}, 1)]
+)
+def test_what_a_sweep_remembers_changes_no_pick(fitted, labeller, changes, examined_anew):
+    images = [Image(simulate(seed, particles=6 * seed).pixels) for seed in range(3)]
+    prepared = [labeller.prepare(image) for image in images]
+    labeller.label(prepared)
+    changed, calls = load(fitted, **changes), []
+    expected = changed(images)
+    changed.examiner.register_forward_hook(lambda *_: calls.append(1))
+    for found, fresh in zip(changed.label(prepared), expected, strict=True):
+        np.testing.assert_array_equal(found.boxes, fresh.boxes)
+        np.testing.assert_array_equal(found.scores, fresh.scores)
+    assert any(calls) == examined_anew
+
+
 def test_the_gaussian_stage_pulls_an_offset_start_onto_the_particle(fitted):
     labeller = load(fitted, iterations=12)
     micrograph = simulate(5, particles=12)

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import wsod_ray
 from benchmarks.common import load
-from benchmarks.services import wait_until
+from benchmarks.services import RayCluster, wait_until
 from wsod_ray import InputError, config
 from wsod_ray.io.rows import Row
 from wsod_ray.methods.detectors import labeller as rcnn_labeller
@@ -24,7 +24,7 @@ from wsod_ray.settings import PRESETS
 from wsod_ray.simulation import simulate
 from wsod_ray.units import Diameter
 
-from .helpers import DIAMETER, made_run, objects, rows_of, scores_of
+from .helpers import DIAMETER, made_run, objects, rows_of, scores_of, write_json
 from .shapes import HEIGHT, WIDTH, write_shapes
 
 pytestmark = pytest.mark.usefixtures("connected")
@@ -58,11 +58,17 @@ def test_dense_in_rounds_with_some_truth_serves_as_a_model(fitted, training_set,
         wsod_ray.train(fitted, **arguments | {"truth": None})
 
 
-def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(head, s3, fitted, tmp_path):
+@pytest.fixture
+def two_cpus():
+    with RayCluster(cpus=2) as cluster:
+        yield cluster
+
+
+def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(two_cpus, s3, fitted, tmp_path):
     from wsod_ray.io import storage
 
     out = "s3://bucket/train/run"
-    job = head.submit(
+    job = two_cpus.submit(
         "python",
         "jobs/train.py",
         fitted,
@@ -77,7 +83,7 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(head, s3, 
         variables=s3.environment,
     )
     wait_until(lambda: storage.exists(f"{out}/checkpoint.safetensors") or job.poll() is not None, "a checkpoint")
-    head.processes_named("ray::RayTrainWorker")[-1].kill()
+    two_cpus.processes_named("ray::RayTrainWorker")[-1].kill()
     output = job.communicate(timeout=400)[0]
     assert job.returncode == 0, output
     system, path = storage.filesystem(f"{out}/logs/tensorboard")
@@ -101,16 +107,16 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(head, s3, 
 def test_mask_rcnn_learns_outlines_from_truth(fitted, training_set, fresh_set, tmp_path):
     with pytest.raises(InputError, match="label with --masks first"):
         wsod_ray.train(fitted, detector="mask-rcnn", out=tmp_path / "masks")
-    wsod_ray.train(
-        fitted,
-        detector="mask-rcnn",
-        truth=training_set / "truth.json",
-        steps=120,
-        train_batch=4,
-        out=tmp_path / "masks",
-    )
+    arguments = {"detector": "mask-rcnn", "steps": 120, "train_batch": 4, "out": tmp_path / "masks"}
+    wsod_ray.train(fitted, truth=training_set / "truth.json", **arguments)
     wsod_ray.label(fresh_set / "images", model=tmp_path / "masks", out=tmp_path / "labels")
     assert wsod_ray.evaluate(tmp_path / "labels", truth=fresh_set / "truth.json", masks=True).AP50 >= 80
+
+    truth = json.loads((training_set / "truth.json").read_text())
+    wsod_ray.train(fitted, truth=write_json(tmp_path / "same.json", truth), **arguments)
+    truth["annotations"][0]["segmentation"] = truth["annotations"][1]["segmentation"]
+    with pytest.raises(InputError, match="another --truth"):
+        wsod_ray.train(fitted, truth=write_json(tmp_path / "redrawn.json", truth), **arguments)
 
 
 def test_several_classes_on_photos_with_empty_ones_among_them(tmp_path):

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import logging
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -205,6 +206,7 @@ def annotate(
     **settings: Any,
 ) -> None:
     """Answer present or absent, or mark points, boxes or tags, in a browser."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that the refits' process is ended too
     call("annotate", locals())
 
 

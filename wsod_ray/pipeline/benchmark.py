@@ -19,7 +19,7 @@ from wsod_ray.io.manifest import list_images
 from wsod_ray.io.names import Names
 from wsod_ray.io.truth import Truth, read_truth
 from wsod_ray.pipeline.contest import Contest, run_entries
-from wsod_ray.pipeline.job import PathLike, check_some_images, held, on_ray, output_run
+from wsod_ray.pipeline.job import PathLike, check_some_images, held, on_ray, output_run, pin_input
 from wsod_ray.settings import Settings
 from wsod_ray.units import AUTO, Diameter
 
@@ -90,9 +90,7 @@ def benchmark(
     }
     with held(run, identity) as lease:
         if contest.train_truth:  # only some commands give it
-            if run.record().get("train_truth", digest := contest.train_truth.digest()) != digest:
-                raise InputError(f"{run} was made from another --train-truth; give another --out")
-            run.update_record(train_truth=digest)
+            pin_input(run, "train_truth", contest.train_truth.digest(), "--train-truth")
         results.enlist(run, entries)
         if missing := [entry for entry in entries if not results.is_measured(run, entry.key)]:
             paths = {"IMAGES": contest.examples.reader.root.url, "--test": contest.test_reader.root.url}

@@ -42,6 +42,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that waits for a cloud to take this machine back
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -133,6 +134,9 @@ def _start_embedded(stack: ExitStack, options: dict[str, Any]) -> None:
     with environment(homes):
         # Only shard numbers and small records pass between processes, so a small object store will do.
         ray.init(address="local", include_dashboard=False, object_store_memory=1 << 29, **options)
+    # Ray would end the autoscaler's monitor after the server that it reports to, and then wait a second for it.
+    node: Any = ray._private.worker._global_node
+    stack.callback(node.kill_monitor, check_alive=False)
 
 
 class _Redacting(logging.Formatter):

@@ -9,11 +9,9 @@ from wsod_ray.comparison import results
 from wsod_ray.comparison.plan import Entry, Fit
 from wsod_ray.io import images, storage
 from wsod_ray.io.labelled import LabelledImages
-from wsod_ray.io.lease import Fence
-from wsod_ray.io.run import Run
 from wsod_ray.io.truth import Truth
-from wsod_ray.pipeline.cluster import Access
 from wsod_ray.pipeline.job import Job
+from wsod_ray.pipeline.posting import Posting
 from wsod_ray.units import Diameter
 
 
@@ -38,25 +36,21 @@ class Contest:
 
 @dataclass(frozen=True)
 class Contestant:
-    """The work of one task. Its times are multiplied by `threads`, since a task gets more when there are few."""
+    """The work of one task. Its times are multiplied by its threads, since a task gets more when there are few."""
 
     contest: Contest
-    run: Run
-    fence: Fence
-    access: Access
-    device: str
-    threads: int
+    posting: Posting
 
     def __call__(self, work: Fit | Entry) -> None:
+        device = self.posting.take_up()
         import torch
 
-        from wsod_ray.pipeline.loading import use_threads
+        if isinstance(work, Fit):
+            self._fit(work, device, torch.get_num_threads())
+        else:
+            self._measure(work, device, torch.get_num_threads())
 
-        self.access.grant()
-        use_threads(self.threads)
-        (self._fit if isinstance(work, Fit) else self._measure)(work, torch.device(self.device))  # type: ignore[arg-type]
-
-    def _fit(self, fit: Fit, device: Any) -> None:
+    def _fit(self, fit: Fit, device: Any, threads: int) -> None:
         import torch
 
         from wsod_ray.comparison.fitting import fit_entry
@@ -65,20 +59,21 @@ class Contestant:
         torch.manual_seed(seed_for(fit.settings.seed))
         began, trainer = time.perf_counter(), Trainer(device, fit.settings.precision)
         model = fit_entry(fit, self.contest.examples, self.contest.train_truth, trainer)
-        self.fence.check()
-        facts = model.facts | {"fit_seconds": self.threads * (time.perf_counter() - began)}
-        results.fit_of(self.run, fit.key).save_model(replace(model, facts=facts))
+        self.posting.fence.check()
+        facts = model.facts | {"fit_seconds": threads * (time.perf_counter() - began)}
+        results.fit_of(self.posting.run, fit.key).save_model(replace(model, facts=facts))
 
-    def _measure(self, entry: Entry, device: Any) -> None:
+    def _measure(self, entry: Entry, device: Any, threads: int) -> None:
         from wsod_ray.comparison.measuring import Exam
         from wsod_ray.pipeline.loading import load_labeller
 
-        contest, model = self.contest, results.fit_of(self.run, entry.fit.key).load_model()
+        contest, run = self.contest, self.posting.run
+        model = results.fit_of(run, entry.fit.key).load_model()
         exam = Exam(contest.test_reader, contest.test_entries, contest.truth, contest.diameter)
         figures = exam.measure(load_labeller(model, entry.settings, device), entry.caption.patches)
-        figures["seconds_per_megapixel"] *= self.threads
-        self.fence.check()
-        results.save_outcome(self.run, entry.key, figures | {"fit_seconds": model.facts["fit_seconds"]})
+        figures["seconds_per_megapixel"] *= threads
+        self.posting.fence.check()
+        results.save_outcome(run, entry.key, figures | {"fit_seconds": model.facts["fit_seconds"]})
 
 
 def run_entries(job: Job, contest: Contest, entries: list[Entry]) -> None:
@@ -90,7 +85,7 @@ def run_entries(job: Job, contest: Contest, entries: list[Entry]) -> None:
     unfitted = {key: fit for key, fit in fits.items() if not results.fit_of(job.run, key).model_card()}
     ready: list[Fit | Entry] = [*unfitted.values(), *(entry for entry in entries if entry.fit.key not in unfitted)]
     _, most, each = job.placement.pool(len(entries))
-    stored = ray.put(Contestant(contest, job.run, job.fence, job.access, job.placement.device, int(each["num_cpus"])))
+    stored = ray.put(Contestant(contest, job.posting(each["num_cpus"])))
     task: Any = ray.remote(lambda contestant, work: contestant(work)).options(**each)
     running: dict[Any, Fit | Entry] = {}
     done, total = 0, len(unfitted) + len(entries)

@@ -18,13 +18,13 @@ from wsod_ray.pipeline.supervision import Supervision
 
 def fit_on_workers(job: Job, supervision: Supervision, facts: dict[str, Any], previous: Run | None) -> None:
     """`previous`: the round whose weights to start from."""
-    settings, access = supervision.settings, job.access
+    settings, posting = supervision.settings, job.posting(1)
     inputs = ray.put((supervision, supervision.run.manifest()))
 
     def samples_of(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        posting.take_up("wsod_ray.methods.detectors.samples")
         import safetensors.torch
 
-        access.grant()
         own, manifest = ray.get(inputs)
         try:
             for sample in own.samples(int(item["shard"]), manifest, facts):

@@ -14,11 +14,11 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from wsod_ray.errors import InputError
 from wsod_ray.io.labelled import LabelledImages
-from wsod_ray.io.lease import Fence
-from wsod_ray.io.run import Run
-from wsod_ray.pipeline.cluster import Access
+from wsod_ray.pipeline.board import Board
+from wsod_ray.pipeline.cluster import environment
 from wsod_ray.pipeline.job import Job
 from wsod_ray.pipeline.placement import on_node
+from wsod_ray.pipeline.posting import Posting
 from wsod_ray.records import Image
 from wsod_ray.settings import Settings
 
@@ -26,29 +26,12 @@ MAX_WORKER_FAILURES = 3
 POLL_SECONDS = 0.5
 
 
-class Board:
-    """An actor on which a worker leaves its latest progress, or its refusal of the input."""
-
-    def __init__(self) -> None:
-        self.notes: dict[str, Any] = {}
-
-    def post(self, name: str, note: Any) -> None:
-        self.notes[name] = note
-
-    def read(self) -> dict[str, Any]:
-        return self.notes
-
-
 @dataclass(frozen=True)
 class Worker:
     """What a training function gets from its job."""
 
-    run: Run
-    fence: Fence
-    access: Access
+    posting: Posting
     board: Any
-    device: str
-    threads: int
     settings: Settings
 
 
@@ -59,14 +42,12 @@ def run_on_workers(
     board: Any = ray.remote(Board).options(num_cpus=0, scheduling_strategy=on_node()).remote()
     resources = job.placement.worker(count)
     job.placement.check_fits(count)
+    worker = Worker(job.posting(resources["CPU"]), board, settings)
     if "datasets" in trainer_options:  # Ray Data's tasks need a share of the cores, or nothing moves
-        resources["CPU"], threads = resources["CPU"] / 2, int(resources["CPU"])
-    else:
-        threads = int(resources["CPU"])
-    worker = Worker(job.run, job.fence, job.access, board, job.placement.device, threads, settings)
+        resources["CPU"] /= 2
 
     def train() -> None:
-        worker.access.grant()
+        worker.posting.take_up("timm", "tensorboardX")
         try:
             work(worker)
         except InputError as error:  # another try would meet the same input
@@ -79,7 +60,13 @@ def run_on_workers(
         kind = TorchTrainer
     job.progress.show("starting a training worker")
     # Checkpoints go to the run folder as safetensors, so Ray Train's own folder need not be shared or kept.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, _showing(board, job):
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        environment(
+            {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(POLL_SECONDS)}
+        ),  # it is how Ray learns that a fit is over
+        _showing(board, job),
+    ):
         kind(
             train,
             scaling_config=ray.train.ScalingConfig(

@@ -14,6 +14,7 @@ from wsod_ray.io.images import Entry, Reader
 from wsod_ray.io.lease import Fence, Lease
 from wsod_ray.io.run import Run
 from wsod_ray.pipeline.cluster import Access, cluster, ray_log
+from wsod_ray.pipeline.posting import Posting
 from wsod_ray.pipeline.progress import Progress
 from wsod_ray.settings import Resources, Settings
 from wsod_ray.units import Diameter
@@ -32,6 +33,10 @@ class Job:
     progress: Progress
     placement: "Placement"
     access: Access
+
+    def posting(self, cores: float) -> Posting:
+        """For a worker that has so many."""
+        return Posting(self.run, self.fence, self.access, self.placement.device, max(1, int(cores)))
 
 
 def output_run(out: Any) -> Run:
@@ -86,6 +91,13 @@ def check_same(run: Run, identity: Mapping[str, Any]) -> None:
     for name in sorted(identity["inputs"].keys() | record["inputs"].keys()):
         if identity["inputs"].get(name) != record["inputs"].get(name):
             raise InputError(f"{run} was made from another {flag(name)}; give another --out")
+
+
+def pin_input(run: Run, name: str, digest: str, argument: str) -> None:
+    """For an input that a run may not have recorded so far: from now on it must stay the same."""
+    if run.record_with_results().get(name, digest) != digest:
+        raise InputError(f"{run} was made from another {argument}; give another --out")
+    run.update_record(**{name: digest})
 
 
 @contextmanager

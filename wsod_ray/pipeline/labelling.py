@@ -13,7 +13,6 @@ import ray.data
 from wsod_ray.errors import InputError
 from wsod_ray.io import rows
 from wsod_ray.io.images import MISSING, Reader
-from wsod_ray.io.lease import Fence
 from wsod_ray.io.listing import Root
 from wsod_ray.io.manifest import SUPERSEDED, Manifest, as_entries, fingerprint
 from wsod_ray.io.run import SHOWN_IMAGES, Run
@@ -21,6 +20,7 @@ from wsod_ray.pipeline.cluster import Access
 from wsod_ray.pipeline.job import Job
 from wsod_ray.pipeline.ledger import MAX_CRASHES, Ledger, Order
 from wsod_ray.pipeline.placement import on_node
+from wsod_ray.pipeline.posting import Posting
 
 if TYPE_CHECKING:
     from wsod_ray.pipeline.shards import ShardLabeller
@@ -30,13 +30,9 @@ POISON = f"labelling this image ended its worker {MAX_CRASHES} times; it may be 
 
 @dataclass(frozen=True)
 class Briefing:
-    run: Run
-    fence: Fence
-    access: Access
+    posting: Posting
     reader: Reader
     ledger: Any
-    device: str
-    threads: int
     batch_size: int
     shown: frozenset[str]
 
@@ -44,22 +40,19 @@ class Briefing:
 class LabelActor:
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
-        self.run = briefing.run
+        self.run = briefing.posting.run
         self.ledger = briefing.ledger
-        briefing.access.grant()
 
     @cached_property
     def worker(self) -> "ShardLabeller":
         """Loaded within the first shard, where the ledger counts it if loading kills the process."""
-        import torch
-
-        from wsod_ray.pipeline.loading import load_labeller, use_threads
+        briefing, settings = self.briefing, self.briefing.reader.settings
+        device = briefing.posting.take_up("torch" if settings.is_quick else "timm")
+        from wsod_ray.pipeline.loading import load_labeller
         from wsod_ray.pipeline.shards import ShardLabeller
 
-        briefing, settings = self.briefing, self.briefing.reader.settings
-        briefing.fence.check()
-        use_threads(briefing.threads)
-        labeller = load_labeller(self.run.load_model(), settings, torch.device(briefing.device))
+        briefing.posting.fence.check()
+        labeller = load_labeller(self.run.load_model(), settings, device)
         self.threshold = self.run.threshold()
         return ShardLabeller(labeller, briefing.reader, briefing.batch_size)
 
@@ -70,7 +63,7 @@ class LabelActor:
             worker = self.worker
             began = time.monotonic()
             table = self._labelled(number, order)
-            self.briefing.fence.check()
+            self.briefing.posting.fence.check()
         except InputError as error:
             return {"images": 0, "seconds": 0.0, "device": "", "refusal": str(error)}
         self.run.commit_shard(number, table, fingerprint(order.entries), self.threshold)
@@ -119,9 +112,7 @@ def label_shards(
     ledger = ray.remote(Ledger).options(num_cpus=0, scheduling_strategy=on_node()).remote(manifest.table, tags)
     shown = frozenset(manifest.first_images(SHOWN_IMAGES, reader.settings.seed))
     batch_size = job.placement.resources.batch_size
-    briefing = Briefing(
-        job.run, job.fence, job.access, reader, ledger, job.placement.device, int(each["num_cpus"]), batch_size, shown
-    )
+    briefing = Briefing(job.posting(each["num_cpus"]), reader, ledger, batch_size, shown)
     pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2)
     work = ray.data.from_items([{"shard": number} for number in shards], override_num_blocks=len(shards))
     # An actor that dies is restarted and its shard tried again, without end; the ledger sets the bound.

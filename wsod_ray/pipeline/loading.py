@@ -1,11 +1,10 @@
-"""Setting a worker up: its threads, and a labeller for a stored model."""
+"""A labeller for a stored model."""
 
 import io
 import pickle
 from dataclasses import replace
 from typing import Any
 
-import loky
 import torch
 
 from wsod_ray.errors import InputError
@@ -13,11 +12,6 @@ from wsod_ray.io import storage
 from wsod_ray.methods.labeller import Labeller, labeller_class
 from wsod_ray.records import Model
 from wsod_ray.settings import Settings
-
-
-def use_threads(count: int) -> None:
-    """Never more than the process has cores, whatever Ray was told: threads that share one make a fit far slower."""
-    torch.set_num_threads(min(count, loky.cpu_count()))
 
 
 def load_labeller(model: Model, settings: Settings, device: torch.device) -> Labeller[Any]:

@@ -15,8 +15,9 @@ from wsod_ray.io.labelled import LabelledImages
 from wsod_ray.io.run import Run
 from wsod_ray.io.tables import Labels
 from wsod_ray.io.truth import Truth
-from wsod_ray.pipeline.cluster import Access, environment
+from wsod_ray.pipeline.cluster import environment
 from wsod_ray.pipeline.job import Job
+from wsod_ray.pipeline.posting import Posting
 from wsod_ray.pipeline.supervision import Supervision
 from wsod_ray.settings import Settings
 from wsod_ray.tuning.results import Trial, load_trials, save_trial
@@ -75,11 +76,11 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
     for trial in done:
         search.add_evaluated_point(trial.settings, trial.objective or 0, error=trial.state == "failed")
     _, most, each = job.placement.pool(wanted - len(done))
-    stored, name, run, access, device = ray.put(sweep), uuid.uuid4().hex, job.run, job.access, job.placement.device
+    stored, name, run, posting = ray.put(sweep), uuid.uuid4().hex, job.run, job.posting(each["num_cpus"])
     batch_size = job.placement.resources.batch_size
 
     def trainable(changes: dict[str, Any]) -> None:
-        bench = _bench(name, stored, access, device, int(each["num_cpus"]), batch_size)
+        bench = _bench(name, stored, posting, batch_size)
         for share in (FIRST_LOOK, 1.0) if bench.sweep.is_long else (1.0,):
             try:
                 figures, model = bench.try_out(changes, share)
@@ -95,9 +96,9 @@ def run_trials(job: Job, sweep: Sweep, wanted: int) -> None:
         job.fence.check()
         save_trial(run, replace(trial, number=len(done)))
         done.append(trial)
-        job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
+        job.progress.show("sweeping", len(done), wanted, "trials", posting.device.upper())
 
-    job.progress.show("sweeping", len(done), wanted, "trials", device.upper())
+    job.progress.show("sweeping", len(done), wanted, "trials", posting.device.upper())
     # A trial fits in its own process and asks Ray for nothing more, so no trial can wait for another's cores.
     resources = {"CPU": each["num_cpus"], "GPU": each.get("num_gpus", 0)}
     scheduler = ASHAScheduler(max_t=4, grace_period=1, reduction_factor=2, brackets=1) if sweep.is_long else None
@@ -137,15 +138,12 @@ def _starting_points(sweep: Sweep, done: list[Trial]) -> list[dict[str, Any]]:
     ]
 
 
-def _bench(name: str, stored: Any, access: Access, device: str, threads: int, batch_size: int) -> Any:
+def _bench(name: str, stored: Any, posting: Posting, batch_size: int) -> Any:
     if name not in _benches:
+        device = posting.take_up()
         import ray
-        import torch
 
-        from wsod_ray.pipeline.loading import use_threads
         from wsod_ray.pipeline.trial import Bench
 
-        access.grant()
-        use_threads(threads)
-        _benches[name] = Bench(ray.get(stored), torch.device(device), batch_size)
+        _benches[name] = Bench(ray.get(stored), device, batch_size)
     return _benches[name]

@@ -16,7 +16,7 @@ from wsod_ray.io.listing import Root
 from wsod_ray.io.manifest import as_entries
 from wsod_ray.io.run import Run
 from wsod_ray.io.truth import Truth
-from wsod_ray.pipeline.job import Job, PathLike, held, identity_of, on_ray, output_run, with_defaults_of
+from wsod_ray.pipeline.job import Job, PathLike, held, identity_of, on_ray, output_run, pin_input, with_defaults_of
 from wsod_ray.pipeline.supervision import Supervision
 from wsod_ray.settings import DETECTORS
 
@@ -62,6 +62,8 @@ def train(
     inputs = {"run": _digest_of_labels(source), "truth": supervision.truth.digest()}
     origin = {"run": str(source), "truth": truth and storage.redact(storage.locate(truth))}
     with held(target, identity_of(supervision.reader, chosen, inputs) | {"source": origin}) as lease:
+        if truth and supervision.settings.method == "mask-rcnn":
+            pin_input(target, "truth_masks", supervision.truth.digest_of_masks(), "--truth")
         if not target.model_card():
             with on_ray(lease, resources, {"--images": supervision.reader.root.url, "RUN": source.url}, "train") as job:
                 _fit_in_rounds(job, supervision, facts)

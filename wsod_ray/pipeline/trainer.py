@@ -16,7 +16,6 @@ from wsod_ray.io.run import CHECKPOINT
 from wsod_ray.methods.device import describe
 from wsod_ray.methods.training import Stage, Trainer, seed_for
 from wsod_ray.pipeline.fitting import POLL_SECONDS, Worker
-from wsod_ray.pipeline.loading import use_threads
 from wsod_ray.records import Model
 
 CHECKPOINT_SECONDS = 10.0  # or twenty times what the last one took, if that is longer
@@ -27,13 +26,12 @@ class WorkerTrainer(Trainer):
     def __init__(self, worker: Worker) -> None:
         context = ray.train.get_context()
         self.rank, self.workers = context.get_world_rank(), context.get_world_size()
-        super().__init__(torch.device(worker.device), worker.settings.precision)
-        self.worker, self.run = worker, worker.run
+        super().__init__(torch.device(worker.posting.device), worker.settings.precision)
+        self.worker, self.run = worker, worker.posting.run
         self.posted, self.checkpoint_due = 0.0, time.monotonic() + CHECKPOINT_SECONDS
         self.losses: list[Tensor] = []
         self.log_folder = tempfile.TemporaryDirectory()
         self.curves = SummaryWriter(self.log_folder.name, write_to_disk=self.rank == 0)
-        use_threads(worker.threads)
         torch.manual_seed(seed_for(worker.settings.seed, self.rank, 0))
 
     def shared(self, network: nn.Module) -> nn.Module:
@@ -84,7 +82,7 @@ class WorkerTrainer(Trainer):
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()} | {
             "done": torch.tensor(stage.done)
         }
-        self.worker.fence.check()
+        self.worker.posting.fence.check()
         storage.write(self.run.path(CHECKPOINT), safetensors.torch.save(tensors))
         self._store_curves()
 
@@ -96,7 +94,7 @@ class WorkerTrainer(Trainer):
 
     def save(self, model: Model) -> None:
         if self.rank == 0:
-            self.worker.fence.check()
+            self.worker.posting.fence.check()
             self._store_curves()
             self.run.save_model(model)
             storage.remove(self.run.path(CHECKPOINT))

@@ -52,6 +52,10 @@ class Truth:
         )
         return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
 
+    def digest_of_masks(self) -> str:
+        masks = [own.masks.tolist() for _, own in sorted(self.images.items()) if own.masks is not None]
+        return hashlib.sha256(repr(masks).encode()).hexdigest()
+
     def named_like(self, classes: list[str]) -> Self:
         """With the run's class names: a single class is the run's single class, and letter case does not matter."""
         own = self.classes()

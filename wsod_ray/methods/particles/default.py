@@ -1,8 +1,11 @@
 """The default particle labeller: the peaks of a dense CAM, refined together under Gaussian masks and examined."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +33,14 @@ LATER_SHARE, EXAMINER_SHARE = 2 / 3, 1 / 2  # of the classifier's steps
 RADIUS = DIAMETER / 2
 SCORING_SIGMA = 0.7 * RADIUS
 MAX_STEP = 0.15 * RADIUS
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """crops: (N, 1, CROP, CROP) around the peaks of one field's CAM. memo: that field's."""
+
+    crops: Tensor
+    memo: dict[Any, Any]
 
 
 class DefaultLabeller(DenseLabeller):
@@ -70,26 +81,33 @@ class DefaultLabeller(DenseLabeller):
 
     def pick(self, batch: Sequence[Field]) -> list[Picks]:
         starts = super().pick(batch)
-        counts = [len(picks.scores) for picks in starts]
-        if not sum(counts):
+        if not any(len(picks.scores) for picks in starts):
             return starts
-        crops = [
-            sample(pixels, window_points(positions.to(self.device), CROP))
-            for (_, pixels), picks in zip(
-                self.remembered(batch, ("cam", self.settings.views), self._cams), starts, strict=True
-            )
-            for positions in picks.positions.split(CROPS_AT_ONCE["cuda"])
+        cams = self.remembered(batch, ("cam", self.settings.views), self._cams)
+        candidates = [
+            Candidates(self._crops(pixels, picks.positions), field.memo)
+            for field, (_, pixels), picks in zip(batch, cams, starts, strict=True)
         ]
-        stacked = torch.cat(crops)[:, None]
         # Each network gives a move along x and y, and a logit. Their mean is better than any one.
-        of_cam = F.pad(torch.cat([picks.scores for picks in starts]).logit(1e-6)[:, None], (2, 0))
-        said = (of_cam + in_even_chunks(self._refine, stacked, self.chunk).cpu()) / 2
+        of_cam = (F.pad(picks.scores.logit(1e-6)[:, None], (2, 0)) for picks in starts)
+        said = _means(of_cam, self._for_each(self._refine, candidates))
         if self.examiner:
-            said = (said + in_even_chunks(self._examine, stacked, self.chunk).cpu()) / 2
+            key = ("examined", self.settings.views, self.settings.min_score)
+            said = _means(said, self.remembered(candidates, key, partial(self._for_each, self._examine)))
         return [
             Picks(start.positions + own[:, :2], own[:, 2].sigmoid(), start.activation)
-            for start, own in zip(starts, said.split(counts), strict=True)
+            for start, own in zip(starts, said, strict=True)
         ]
+
+    def _crops(self, pixels: Tensor, positions: Tensor) -> Tensor:
+        """(N, 1, CROP, CROP) of pixels (h, w), around positions (N, 2)."""
+        parts = positions.to(self.device).split(CROPS_AT_ONCE["cuda"])
+        return torch.cat([sample(pixels, window_points(part, CROP)) for part in parts])[:, None]
+
+    def _for_each(self, network: Callable[[Tensor], Tensor], images: list[Candidates]) -> list[Tensor]:
+        """Each image's (N, 3) on the host. The crops of all go through `network` together, to fill a GPU."""
+        said = in_even_chunks(network, torch.cat([own.crops for own in images]), self.chunk).cpu()
+        return list(said.split([len(own.crops) for own in images]))
 
     def _examine(self, crops: Tensor) -> Tensor:
         """As `_refine`, by the examiner. It sees the crops transposed, a view that the others do not."""
@@ -108,3 +126,7 @@ class DefaultLabeller(DenseLabeller):
         ends = optimise(classify, crops, starts, self.walk)
         flips = cycle([(2, 3)])  # the view that the CAM did not see
         return torch.cat([ends - starts, classify(masked(crops, ends, SCORING_SIGMA))[:, None]], 1)
+
+
+def _means(ones: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+    return [(one + other) / 2 for one, other in zip(ones, others, strict=True)]
