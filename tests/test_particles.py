@@ -173,6 +173,12 @@ def test_a_peak_is_placed_between_cells(x, y):
     assert logits[0] == pytest.approx(0, abs=1e-3)
 
 
+def test_a_blank_area_does_not_give_a_pick_in_every_cell(fitted):
+    labeller = load(fitted, min_score=1e-9)
+    (picks,) = labeller.pick([Field(torch.zeros(200, 200), (1, 1), 20)])
+    assert 0 < len(picks.scores) < 30  # of 2,500 cells; the padding leaves a few uneven at the edges
+
+
 @given(st.integers(200, 700), st.integers(200, 700), st.floats(12, 90), st.floats(0.3, 0.7), st.floats(0.3, 0.7))
 def test_resampling_keeps_a_spot_in_place(height, width, diameter, across, down):
     x, y = across * width, down * height
@@ -296,7 +302,7 @@ def on_dark_particles_from_whole_images():
         )
         for seed in range(30)
     ]
-    settings = config.for_fit("gaussian", {"diameter": "32px", "steps": 150})
+    settings = config.for_fit("gaussian", {"diameter": "32px", "steps": 90})
     torch.manual_seed(0)
     return DefaultLabeller(DefaultLabeller.fit(lambda: iter(images), settings, Trainer(CPU)), settings, CPU)
 
@@ -328,7 +334,7 @@ def test_a_wrong_size_is_caught(connected, fitted, training_set, tmp_path):
         training_set / "images",
         labels=training_set / "presence.csv",
         diameter="45px",
-        steps=120,
+        steps=60,
         limit=0,
         out=tmp_path / "run",
     )

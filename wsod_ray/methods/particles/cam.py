@@ -42,13 +42,18 @@ def _mean_over_views(network: ParticleNet, pixels: Tensor, views: int) -> Tensor
     return torch.stack(maps).mean(0)
 
 
-def peaks(cam: Tensor, min_logit: float) -> tuple[Tensor, Tensor, Tensor]:
+def peaks(cam: Tensor, min_logit: float, plateaus: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """Local maxima of (N, h, w) logits, placed between cells by a parabola along each axis.
 
     Returns each peak's map (P,), position (P, 2) as x, y in working pixels, and logit (P,).
+    plateaus: whether every cell of a level area is a peak, or its first corner alone.
     """
     highest = F.max_pool2d(cam[:, None], 3, stride=1, padding=1)[:, 0]
-    image, row, column = ((cam == highest) & (cam > min_logit)).nonzero().unbind(1)
+    is_peak = (cam == highest) & (cam > min_logit)
+    if not plateaus:
+        is_peak[:, 1:] &= cam.diff(dim=1) > 0
+        is_peak[:, :, 1:] &= cam.diff(dim=2) > 0
+    image, row, column = is_peak.nonzero().unbind(1)
     padded = F.pad(cam, (1, 1, 1, 1), mode="replicate")
     centre = cam[image, row, column]
     before = torch.stack([padded[image, row + 1, column], padded[image, row, column + 1]], 1)

@@ -35,7 +35,8 @@ class DenseLabeller(ParticleLabeller):
         floor = float(torch.tensor(self.settings.min_score).logit())
         found = []
         for cam, _ in self.remembered(batch, ("cam", self.settings.views), self._cams):
-            _, positions, logits = peaks(cam[None], floor)
+            # A fit wants blank areas among its negatives. Here each of their cells would be refined and examined.
+            _, positions, logits = peaks(cam[None], floor, plateaus=False)
             found.append(Picks(positions, logits.sigmoid(), cam.sigmoid()))
         return found
 
