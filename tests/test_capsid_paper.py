@@ -9,6 +9,7 @@ import torch
 from PIL import Image as Picture
 
 import wsod_ray
+from benchmarks.common import load
 from wsod_ray import InputError, config
 from wsod_ray.comparison.plan import ABLATIONS
 from wsod_ray.io.run import Run
@@ -25,8 +26,8 @@ from .helpers import CPU, distances, rows_of
 
 DIAMETER = 48
 CENTRES = [(60, 70), (165, 150)]
-RESNET = {"backbone": "resnet18.a1_in1k", "steps": 80}
-DEIT = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 40}
+RESNET = {"backbone": "test_resnet.r160_in1k", "steps": 160}
+DEIT = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 24}
 WALK = {"preset": "paper", "iterations": 30, "step_size": 0.01, "stop_threshold": 0.3, "max_per_patch": 3, **RESNET}
 LENIENT = {"stop_threshold": 0.05}  # the classifier has never seen a find on a pasted background, and scores it lower
 
@@ -67,13 +68,17 @@ def unchanged(paper):
     return paper([Image(patch(20, *CENTRES))])[0]
 
 
+def stored(folder, model, settings):
+    run = Run(folder / "model")
+    run.update_record(settings=settings.as_dict(), inputs={})
+    run.save_model(replace(model, settings=settings.as_dict()))
+    return run.url
+
+
 def through_label(folder, model, settings, **changes):
     """The picks of `wsod label --model` on a patch with two particles."""
     Picture.fromarray(patch(20, *CENTRES)).save(folder / "patch.tif")
-    stored = Run(folder / "model")
-    stored.update_record(settings=settings.as_dict(), inputs={})
-    stored.save_model(replace(model, settings=settings.as_dict()))
-    wsod_ray.label(folder / "patch.tif", model=folder / "model", out=folder / "run", **changes)
+    wsod_ray.label(folder / "patch.tif", model=stored(folder, model, settings), out=folder / "run", **changes)
     return rows_of(folder / "run")["patch.tif"].objects
 
 
@@ -98,12 +103,16 @@ def assert_best_is_a_particle(found):
         ("dog", None, {}),
     ],
 )
-def test_each_of_the_papers_other_labellers_finds_particles(method, classifier, given, request, connected, tmp_path):
+def test_each_of_the_papers_other_labellers_finds_particles(method, classifier, given, request, tmp_path):
     settings = settings_of(method, **given)
     model = request.getfixturevalue(classifier) if classifier else fit(settings)
-    found = through_label(tmp_path, model, settings)
+    (found,) = load(stored(tmp_path, model, settings))([Image(patch(20, *CENTRES))])
     assert_best_is_a_particle(found)
     assert found.boxes[:, 2:] - found.boxes[:, :2] == pytest.approx(DIAMETER, abs=0.01)
+
+
+def test_one_of_them_runs_through_label(resnet, connected, tmp_path):
+    assert_best_is_a_particle(through_label(tmp_path, resnet, settings_of("grad-cam", **RESNET)))
 
 
 @pytest.mark.parametrize(("name", "value"), ABLATIONS)

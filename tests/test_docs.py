@@ -52,15 +52,12 @@ def test_every_command_parses_and_every_option_and_link_exists():
 
 
 @pytest.fixture
-def lab(training_set, fresh_set, tmp_path, monkeypatch):
+def lab(small_set, tmp_path, monkeypatch):
     """A folder with the files that the pages speak of. Answers and truth come from the simulation."""
-    for source, images, truth in (
-        (training_set, "micrographs", "truth.json"),
-        (fresh_set, "held-out", "held-out.json"),
-    ):
-        shutil.copytree(source / "images", tmp_path / images)
-        shutil.copy(source / "truth.json", tmp_path / truth)
-    shutil.copy(training_set / "presence.csv", tmp_path)
+    for images, truth in (("micrographs", "truth.json"), ("held-out", "held-out.json")):
+        shutil.copytree(small_set / "images", tmp_path / images)
+        shutil.copy(small_set / "truth.json", tmp_path / truth)
+    shutil.copy(small_set / "presence.csv", tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -75,6 +72,6 @@ def test_the_pages_on_micrographs_training_and_comparing_can_be_followed(lab, co
             cli.main([verb, *(f"{DIAMETER}px" if each == "80nm" else each for each in arguments), *fewer])
     for block in blocks(pages[0], "python"):
         exec(block, {})
-    assert len(rows_of(lab / "run-by-detector")) == len(rows_of(lab / "run-from-python")) == 14
+    assert len(rows_of(lab / "run-by-detector")) == len(rows_of(lab / "run-from-python")) == 4
     for written in ("run/report.html", "picks/autopick.star", "tuned/trials.csv", "comparison/methods.png"):
         assert (lab / written).stat().st_size

@@ -11,6 +11,7 @@ from wsod_ray.io.run import Run
 
 from .helpers import copy_images, rows_of, wsod
 
+SIDE = 256
 # Stands in for a decoder that crashes on one file: Python runs this in every process of the node.
 CRASHING_DECODER = """
 import os, sys
@@ -30,13 +31,13 @@ def two_nodes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def undisturbed(two_nodes, fitted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    faults.finish(faults.start(two_nodes, faults.write_images(folder / "images", 160), fitted, folder / "run"))
+    faults.finish(faults.start(two_nodes, faults.write_images(folder / "images", 160, SIDE), fitted, folder / "run"))
     return folder
 
 
 @pytest.fixture(scope="module")
 def images_on_s3(s3):
-    return faults.write_images("s3://bucket/faults/images", 160)
+    return faults.write_images("s3://bucket/faults/images", 160, SIDE)
 
 
 @pytest.mark.parametrize(("victim", "place"), [("driver", "s3"), ("actor", "disk"), ("node", "disk")])

@@ -107,7 +107,11 @@ def test_a_rejected_box_is_stored_below_the_threshold(photo_run, labeller):
     assert rejected.scores.max() <= threshold < kept.scores.max()
 
 
-@pytest.mark.parametrize("changes", [{}, {"fine_tune": True, "steps": 40}], ids=["binary heads", "fine-tuned"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"fine_tune": True, "steps": 40, "backbone": "test_resnet.r160_in1k"}],
+    ids=["binary heads", "fine-tuned"],
+)
 def test_the_paper_preset(labeller, changes):
     settings = config.for_fit(
         "cam-sam",

@@ -13,6 +13,7 @@ from benchmarks.common import load
 from benchmarks.services import RayCluster, wait_until
 from wsod_ray import InputError, config
 from wsod_ray.io.rows import Row
+from wsod_ray.methods.detectors import geometry
 from wsod_ray.methods.detectors import labeller as rcnn_labeller
 from wsod_ray.methods.detectors.geometry import detector_facts
 from wsod_ray.methods.detectors.rcnn import build_rcnn
@@ -38,7 +39,8 @@ def test_dense_in_rounds_with_some_truth_serves_as_a_model(fitted, training_set,
         "detector": "dense",
         "truth": tmp_path / "few.json",
         "rounds": 2,
-        "steps": 120,
+        "steps": 100,
+        "train_batch": 16,
         "out": tmp_path / "dense",
     }
     wsod_ray.train(fitted, **arguments)
@@ -75,7 +77,7 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(two_cpus, 
         "--steps",
         150,
         "--train-batch",
-        4,
+        2,
         "--workers",
         2,
         "--out",
@@ -119,7 +121,8 @@ def test_mask_rcnn_learns_outlines_from_truth(fitted, training_set, fresh_set, t
         wsod_ray.train(fitted, truth=write_json(tmp_path / "redrawn.json", truth), **arguments)
 
 
-def test_several_classes_on_photos_with_empty_ones_among_them(tmp_path):
+def test_several_classes_on_photos_with_empty_ones_among_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(geometry, "TYPICAL_BOX", 64)  # smaller photos, for a quicker fit
     train, fresh = write_shapes(tmp_path / "train", range(32)), write_shapes(tmp_path / "fresh", range(100, 108))
     run = made_run(
         tmp_path / "run", [Row(f"{seed}.png", WIDTH, HEIGHT) for seed in range(32)], train / "images", ["ball", "board"]

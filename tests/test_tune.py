@@ -82,7 +82,7 @@ def test_without_boxes_and_with_a_failing_trial(detuned, training_set, tmp_path,
 
 
 def test_long_trials_are_stopped_early_and_the_next_ones_start(fitted, fresh_set, tmp_path):
-    wsod_ray.train(fitted, detector="dense", steps=60, out=tmp_path / "dense")
+    wsod_ray.train(fitted, detector="dense", steps=60, train_batch=16, out=tmp_path / "dense")
     space = {"learning_rate": {"low": 1e-7, "high": 1e-2, "log": True}}
     result = wsod_ray.tune(
         fresh_set / "images",

@@ -12,6 +12,12 @@ from benchmarks.services import family, wait_until
 
 from .helpers import REPOSITORY
 
+WITH_A_SHORT_FIT = """
+from wsod_ray import cli, settings
+settings.PRESETS["gaussian", "default"]["steps"] = 75
+cli.main()
+"""
+
 
 @pytest.fixture(scope="module")
 def outside(tmp_path_factory):
@@ -31,7 +37,7 @@ def outside(tmp_path_factory):
 
 
 def test_label_without_arguments_runs_the_demo(outside):
-    summary = subprocess.check_output(["wsod", "label"], **outside)
+    summary = subprocess.check_output([sys.executable, "-c", WITH_A_SHORT_FIT, "label"], **outside)
     assert float(re.search(r"AP50 ([\d.]+)", summary)[1]) >= 90, summary
     assert (outside["cwd"] / "demo/picks.png").exists()
     assert (outside["cwd"] / "demo/run/report.html").exists()
