@@ -5,15 +5,17 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/bin/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "wsod_ray needs Python 3.11 or later")'
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | .venv/bin/pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/dev-installed: .venv/installed
+.venv/dev-installed: pyproject.toml | .venv/bin/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev,vendor]'
-	touch $@
+	touch $@ .venv/installed
 
 demo: install
 	$(BIN)/wsod demo --out demo

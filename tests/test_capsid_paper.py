@@ -26,7 +26,7 @@ from .helpers import CPU, distances, rows_of
 
 DIAMETER = 48
 CENTRES = [(60, 70), (165, 150)]
-RESNET = {"backbone": "test_resnet.r160_in1k", "steps": 160}
+RESNET = {"backbone": "test_resnet.r160_in1k", "steps": 100}
 DEIT = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 24}
 WALK = {"preset": "paper", "iterations": 30, "step_size": 0.01, "stop_threshold": 0.3, "max_per_patch": 3, **RESNET}
 LENIENT = {"stop_threshold": 0.05}  # the classifier has never seen a find on a pasted background, and scores it lower

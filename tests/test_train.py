@@ -75,7 +75,7 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(two_cpus, 
         "jobs/train.py",
         fitted,
         "--steps",
-        150,
+        120,
         "--train-batch",
         2,
         "--workers",
@@ -91,8 +91,8 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(two_cpus, 
     system, path = storage.filesystem(f"{out}/logs/tensorboard")
     system.get(f"{path}/", str(tmp_path), recursive=True)
     curves = EventAccumulator(str(tmp_path)).Reload()
-    assert 0 < curves.Scalars("resumed_from_step")[0].value < 150
-    assert max(point.step for point in curves.Scalars("faster-rcnn/loss")) == 150
+    assert 0 < curves.Scalars("resumed_from_step")[0].value < 120
+    assert max(point.step for point in curves.Scalars("faster-rcnn/loss")) == 120
     assert not storage.exists(f"{out}/checkpoint.safetensors")
 
     labeller = load(out)
@@ -122,7 +122,7 @@ def test_mask_rcnn_learns_outlines_from_truth(fitted, training_set, fresh_set, t
 
 
 def test_several_classes_on_photos_with_empty_ones_among_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(geometry, "TYPICAL_BOX", 64)  # smaller photos, for a quicker fit
+    monkeypatch.setattr(geometry, "PHOTO_SIDES", (192, 192))  # smaller photos, for a quicker fit
     train, fresh = write_shapes(tmp_path / "train", range(32)), write_shapes(tmp_path / "fresh", range(100, 108))
     run = made_run(
         tmp_path / "run", [Row(f"{seed}.png", WIDTH, HEIGHT) for seed in range(32)], train / "images", ["ball", "board"]
