@@ -4,17 +4,20 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from benchmarks.services import annotation_server, wait_until
-from wsod_ray import InputError
+from wsod_ray import InputError, records
 from wsod_ray.annotation.server import open_session
 from wsod_ray.io import tables
 from wsod_ray.io.names import Names
 from wsod_ray.io.truth import read_truth
+from wsod_ray.methods.particles.advice import Advisor
+from wsod_ray.methods.training import Trainer
 from wsod_ray.simulation import simulate
 
-from .helpers import DIAMETER
+from .helpers import CPU, DIAMETER
 
 HOSTILE = "=<img src=x onerror=alert(1)> \"病毒'"
 
@@ -143,6 +146,18 @@ def test_a_table_from_a_spreadsheet_is_continued_and_kept(images, tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("*.bak")] == [original]
     with pytest.raises(InputError, match="holds other answers"):
         open_session(images=images, mode="tags", out=tmp_path / "old.csv")
+
+
+def test_a_faint_particle_and_an_empty_shell_are_suggested_though_the_fit_rejects_both():
+    known, faint, shell = (50, 50), (190, 60), (120, 190)
+    rows, columns = np.mgrid[:240, :240] + 0.5
+    radii = [np.hypot(columns - x, rows - y) for x, y in (known, faint, shell)]
+    pixels = 4 * (radii[0] < 9) + 1.2 * (radii[1] < 9) - 2 * (abs(radii[2] - 8) < 1.5)
+    advisor = Advisor(Trainer(CPU), seed=0, patch=2.5)
+    advisor.add(records.Image(pixels + np.random.default_rng(0).normal(size=pixels.shape)), diameter_px=20)
+    cam = torch.tensor(np.where(radii[0] < 9, 5.0, -5.0)[::4, ::4])
+    discs, rings = advisor._overlooked([cam], [records.Answers(np.zeros((0, 4)), np.zeros(0, bool))])
+    np.testing.assert_allclose([discs[0, 1:3], rings[0, 1:3]], [faint, shell], atol=5)
 
 
 def test_it_learns_and_then_shows_particles_far_more_often_than_chance(tmp_path):

@@ -1,6 +1,6 @@
 """Which patches to ask a person about next, given the answers so far."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, product, zip_longest
 
 import numpy as np
@@ -14,7 +14,7 @@ from wsod_ray.methods.particles.cam import dense_cam, peaks
 from wsod_ray.methods.particles.classifier import fit_classifier
 from wsod_ray.methods.particles.field import Field, flattened
 from wsod_ray.methods.particles.network import DIAMETER, STRIDE, ParticleNet
-from wsod_ray.methods.particles.prior import blobs
+from wsod_ray.methods.particles.prior import blobs, likeness
 from wsod_ray.methods.thresholds import MARGIN
 from wsod_ray.methods.training import Trainer
 from wsod_ray.records import Advice, Answers, Array, Image, inside_each
@@ -58,13 +58,24 @@ class Advisor:
         alone = self._away_from_neighbours(spots, cams)
         doubtful = alone[np.argsort(np.abs(alone[:, 3]))]
         likely = np.random.default_rng(len(present)).permutation(spots[spots[:, 3] > 0])
-        return Advice(_interleaved(doubtful[::2], likely, doubtful[1::2]), True, self.steady_fits >= STEADY_FITS)
+        discs, rings = self._overlooked(cams, answers)
+        order = _interleaved(doubtful[::2], likely, discs, doubtful[1::2], rings)
+        return Advice(order, True, self.steady_fits >= STEADY_FITS)
 
-    def _peaks(self, maps: list[Tensor], floor: float) -> Array:
+    def _overlooked(self, cams: list[Tensor], answers: Sequence[Answers]) -> Iterator[Array]:
+        """The spots (N, 4) most like a disc, and then those most like a ring, in patches that the fit calls empty.
+
+        A fit has no doubt about a kind of particle that it was never shown, such as a faint one or an empty shell.
+        """
+        for maps in zip(*(likeness(field.pixels) for field in self.fields), strict=True):
+            spots = self._away_from_neighbours(_open_spots(self._peaks(maps, 0), answers), cams)
+            yield spots[spots[:, 3] < 0]
+
+    def _peaks(self, maps: Sequence[Tensor], floor: float) -> Array:
         """(N, 4) image number, x, y in original pixels, and height; highest first."""
         rows = []
         for number, (field, own) in enumerate(zip(self.fields, maps, strict=True)):
-            _, positions, heights = (part.cpu().numpy() for part in peaks(own[None], floor))
+            _, positions, heights = (part.cpu().numpy() for part in peaks(own[None], floor, plateaus=False))
             rows.append(np.c_[np.full(len(heights), number), field.to_original(positions), heights])
         found = np.vstack(rows)
         return found[np.argsort(-found[:, 3])]

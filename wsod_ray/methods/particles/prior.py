@@ -12,11 +12,13 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from wsod_ray.methods.particles.atlas import Atlas
-from wsod_ray.methods.particles.network import DIAMETER
+from wsod_ray.methods.particles.network import DIAMETER, STRIDE
 
 BINNING = 2
 REACH = 9  # of a template, in binned pixels
 SIZES = (0.5, 0.7, 1.0, 1.3)  # diameters; a protein's dense core is smaller than its box, and users misjudge sizes
+CONTRAST_SIDE = 13  # binned pixels over which contrast is measured, as wide as a template of the particle's size
+LEAST_VARIANCE = 0.02
 
 
 def _templates(sizes: tuple[float, ...]) -> Iterator[Tensor]:
@@ -31,9 +33,13 @@ def _templates(sizes: tuple[float, ...]) -> Iterator[Tensor]:
             yield centred / centred.norm()
 
 
+def _binned(pixels: Tensor) -> Tensor:
+    return F.avg_pool2d(pixels[None, None], BINNING, ceil_mode=True)[0, 0]
+
+
 def _responses(pixels: Tensor, sizes: tuple[float, ...]) -> Iterator[Tensor]:
     """(H, W) -> each template's response, binned."""
-    binned = F.avg_pool2d(pixels[None, None], BINNING, ceil_mode=True)[0, 0]
+    binned = _binned(pixels)
     size = [next_fast_len(side + 2 * REACH, real=True) for side in binned.shape]
     spectrum = torch.fft.rfft2(binned, size)
     for template in _templates(sizes):
@@ -50,6 +56,15 @@ def _unbinned(response: Tensor, like: Tensor) -> Tensor:
 def blobs(pixels: Tensor) -> Tensor:
     """(H, W) -> the response to a disc of the particle's size: positive on bright ones, negative on dark."""
     return _unbinned(next(_responses(pixels, (1.0,))), pixels)
+
+
+def likeness(pixels: Tensor) -> Tensor:
+    """(H, W) -> (2, h, w) on a CAM's cells: how like a disc each is, and how like a ring, at any contrast or sign."""
+    binned = _binned(pixels)
+    mean, mean_square = F.avg_pool2d(torch.stack([binned, binned.square()]), CONTRAST_SIDE, 1, CONTRAST_SIDE // 2)
+    _, small_ring, disc, ring = (response.abs() for response in _responses(pixels, (0.7, 1.0)))
+    shapes = torch.stack([disc, ring.maximum(small_ring)]) * (mean_square - mean.square() + LEAST_VARIANCE).rsqrt()
+    return F.max_pool2d(shapes, 3, STRIDE // BINNING, 1)
 
 
 def roundness(atlas: Atlas) -> Tensor:
