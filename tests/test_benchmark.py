@@ -122,7 +122,13 @@ def test_the_command_writes_table_and_plots_and_later_ones_add_to_them(data, tra
     assert "noro 15.5" in printed
     done = {path: path.stat().st_mtime_ns for path in (tmp_path / "trials").iterdir()}
 
-    more = {"studies": "annotation", "budgets": [1, 100], "train_truth": training_set / "truth.json", "steps": 45}
+    more = {
+        "studies": "annotation",
+        "budgets": [1, 100],
+        "train_truth": training_set / "truth.json",
+        "steps": 45,
+        "train_batch": 16,
+    }
     result = wsod_ray.benchmark(**data, **more, out=tmp_path)
     rows = {(row.name.partition(",")[0], row.x > 1): row for row in result.rows}
     assert min(rows[kind, True].AP50 for kind in ("presence", "points", "boxes")) > 70

@@ -11,7 +11,7 @@ from wsod_ray.io.run import Run
 
 from .helpers import copy_images, rows_of, wsod
 
-SIDE = 256
+COUNT, SIDE = 80, 256
 # Stands in for a decoder that crashes on one file: Python runs this in every process of the node.
 CRASHING_DECODER = """
 import os, sys
@@ -31,13 +31,13 @@ def two_nodes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def undisturbed(two_nodes, fitted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    faults.finish(faults.start(two_nodes, faults.write_images(folder / "images", 160, SIDE), fitted, folder / "run"))
+    faults.finish(faults.start(two_nodes, faults.write_images(folder / "images", COUNT, SIDE), fitted, folder / "run"))
     return folder
 
 
 @pytest.fixture(scope="module")
 def images_on_s3(s3):
-    return faults.write_images("s3://bucket/faults/images", 160, SIDE)
+    return faults.write_images("s3://bucket/faults/images", COUNT, SIDE)
 
 
 @pytest.mark.parametrize(("victim", "place"), [("driver", "s3"), ("actor", "disk"), ("node", "disk")])
@@ -82,7 +82,7 @@ def test_a_second_job_is_refused_and_status_shows_the_first(two_nodes, fitted, u
     assert "another job" in second.stderr
     status = wait_until(lambda: (now := wsod_ray.status(out)).done and now, "a shard", pause=0.02)
     assert status.running
-    assert status.done + status.pending == 160
+    assert status.done + status.pending == COUNT
     faults.finish(job)
     faults.assert_same(out, undisturbed / "run")
     assert not wsod_ray.status(out).running

@@ -334,7 +334,7 @@ def test_a_wrong_size_is_caught(connected, fitted, training_set, tmp_path):
         training_set / "images",
         labels=training_set / "presence.csv",
         diameter="45px",
-        steps=60,
+        steps=120,
         limit=0,
         out=tmp_path / "run",
     )

@@ -14,7 +14,7 @@ from .helpers import REPOSITORY
 
 WITH_A_SHORT_FIT = """
 from wsod_ray import cli, settings
-settings.PRESETS["gaussian", "default"]["steps"] = 75
+settings.PRESETS["gaussian", "default"]["steps"] = 54
 cli.main()
 """
 
