@@ -106,14 +106,6 @@ def training_set(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def small_set(tmp_path_factory):
-    """For fits whose accuracy does not matter."""
-    folder = tmp_path_factory.mktemp("small")
-    write_simulated(str(folder), {f"{seed}.png": simulate(seed, (192, 288), DIAMETER, 2, 1) for seed in range(4)}, 96)
-    return folder
-
-
-@pytest.fixture(scope="session")
 def fresh_set(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fresh")
     write_simulated(

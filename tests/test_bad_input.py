@@ -110,10 +110,3 @@ def test_the_layers_import_only_what_they_should():
         if {"import ray", "from ray"}
         & {" ".join(line.replace(".", " ").split()[:2]) for line in path.read_text().splitlines()}
     ]
-
-
-def test_after_a_refusal_on_the_worker_the_same_out_takes_corrected_arguments(connected, small_set, tmp_path):
-    arguments = {"labels": small_set / "presence.csv", "diameter": "32px", "limit": 0, "out": tmp_path / "run"}
-    with pytest.raises(InputError, match="resnet81 is no timm model"):
-        wsod_ray.label(small_set / "images", backbone="resnet81", **arguments)
-    assert wsod_ray.label(small_set / "images", steps=15, **arguments).score_threshold

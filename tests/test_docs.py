@@ -8,13 +8,15 @@ import pytest
 import typer
 
 from wsod_ray import cli
+from wsod_ray.io.simulated import write_simulated
+from wsod_ray.simulation import simulate
 
 from .helpers import DIAMETER, REPOSITORY, rows_of
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 FEWER = {
     "label": ["--steps", "30"],
-    "train": ["--steps", "30"],
+    "train": ["--steps", "10"],
     "tune": ["--trials", "2"],
     "benchmark": ["--steps", "9"],
 }
@@ -52,12 +54,11 @@ def test_every_command_parses_and_every_option_and_link_exists():
 
 
 @pytest.fixture
-def lab(small_set, tmp_path, monkeypatch):
+def lab(tmp_path, monkeypatch):
     """A folder with the files that the pages speak of. Answers and truth come from the simulation."""
-    for images, truth in (("micrographs", "truth.json"), ("held-out", "held-out.json")):
-        shutil.copytree(small_set / "images", tmp_path / images)
-        shutil.copy(small_set / "truth.json", tmp_path / truth)
-    shutil.copy(small_set / "presence.csv", tmp_path)
+    write_simulated(str(tmp_path), {f"{seed}.png": simulate(seed, (192, 288), DIAMETER, 2, 1) for seed in range(4)}, 96)
+    shutil.copytree((tmp_path / "images").rename(tmp_path / "micrographs"), tmp_path / "held-out")
+    shutil.copy(tmp_path / "truth.json", tmp_path / "held-out.json")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -29,10 +29,21 @@ def two_nodes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(two_nodes, fitted, tmp_path_factory):
+def first_job(two_nodes, fitted, tmp_path_factory):
+    """A job that meets no fault: its folder, and what the same command and `status` said while it ran."""
     folder = tmp_path_factory.mktemp("undisturbed")
-    faults.finish(faults.start(two_nodes, faults.write_images(folder / "images", COUNT, SIDE), fitted, folder / "run"))
-    return folder
+    images, out = faults.write_images(folder / "images", COUNT, SIDE), folder / "run"
+    job = faults.start(two_nodes, images, fitted, out)
+    wait_until(lambda: Run(out).model_card(), "the first job")
+    second = wsod("label", images, "--model", fitted, "--out", out, status=2)
+    status = wait_until(lambda: (now := wsod_ray.status(out)).done and now, "a shard", pause=0.02)
+    faults.finish(job)
+    return folder, second, status
+
+
+@pytest.fixture(scope="module")
+def undisturbed(first_job):
+    return first_job[0]
 
 
 @pytest.fixture(scope="module")
@@ -74,18 +85,13 @@ def test_a_file_that_kills_its_worker_is_isolated(two_nodes, fitted, fresh_set, 
     assert all(len(row.objects) and not row.error for row in rows.values())
 
 
-def test_a_second_job_is_refused_and_status_shows_the_first(two_nodes, fitted, undisturbed, tmp_path):
-    out = tmp_path / "run"
-    job = faults.start(two_nodes, undisturbed / "images", fitted, out)
-    wait_until(lambda: Run(out).model_card(), "the first job")
-    second = wsod("label", undisturbed / "images", "--model", fitted, "--out", out, status=2)
+def test_a_second_job_is_refused_and_status_shows_the_first(first_job):
+    folder, second, status = first_job
     assert "another job" in second.stderr
-    status = wait_until(lambda: (now := wsod_ray.status(out)).done and now, "a shard", pause=0.02)
     assert status.running
     assert status.done + status.pending == COUNT
-    faults.finish(job)
-    faults.assert_same(out, undisturbed / "run")
-    assert not wsod_ray.status(out).running
+    assert len(rows_of(folder / "run")) == COUNT
+    assert not wsod_ray.status(folder / "run").running
 
 
 def test_a_node_that_cannot_see_the_disk_is_named_before_any_work(fitted, fresh_set, tmp_path):

@@ -328,16 +328,14 @@ def test_the_size_is_found_without_being_told(diameter):
     assert (found.px, found.nm) == pytest.approx((diameter, 2 * diameter), rel=0.15)
 
 
-def test_a_wrong_size_is_caught(connected, fitted, training_set, tmp_path):
+def test_a_run_that_its_worker_refused_takes_corrected_arguments_and_a_wrong_size_is_caught(
+    connected, fitted, training_set, tmp_path
+):
     assert not wsod_ray.status(fitted).wrong_diameter
-    status = wsod_ray.label(
-        training_set / "images",
-        labels=training_set / "presence.csv",
-        diameter="45px",
-        steps=120,
-        limit=0,
-        out=tmp_path / "run",
-    )
+    arguments = {"labels": training_set / "presence.csv", "diameter": "45px", "limit": 0, "out": tmp_path / "run"}
+    with pytest.raises(InputError, match="resnet81 is no timm model"):
+        wsod_ray.label(training_set / "images", backbone="resnet81", **arguments)
+    status = wsod_ray.label(training_set / "images", steps=120, **arguments)
     assert Diameter.parse(status.measured_diameter).px == pytest.approx(DIAMETER, rel=0.15)
     assert f"fit again with --diameter {status.measured_diameter}" in str(status)
 

@@ -39,7 +39,7 @@ def test_dense_in_rounds_with_some_truth_serves_as_a_model(fitted, training_set,
         "detector": "dense",
         "truth": tmp_path / "few.json",
         "rounds": 2,
-        "steps": 70,
+        "steps": 50,
         "train_batch": 16,
         "out": tmp_path / "dense",
     }
@@ -109,7 +109,7 @@ def test_a_submitted_job_with_two_workers_on_s3_outlives_a_killed_one(two_cpus, 
 def test_mask_rcnn_learns_outlines_from_truth(fitted, training_set, fresh_set, tmp_path):
     with pytest.raises(InputError, match="label with --masks first"):
         wsod_ray.train(fitted, detector="mask-rcnn", out=tmp_path / "masks")
-    arguments = {"detector": "mask-rcnn", "steps": 80, "train_batch": 4, "out": tmp_path / "masks"}
+    arguments = {"detector": "mask-rcnn", "steps": 64, "train_batch": 4, "out": tmp_path / "masks"}
     wsod_ray.train(fitted, truth=training_set / "truth.json", **arguments)
     wsod_ray.label(fresh_set / "images", model=tmp_path / "masks", out=tmp_path / "labels")
     assert wsod_ray.evaluate(tmp_path / "labels", truth=fresh_set / "truth.json", masks=True).AP50 >= 80

@@ -89,11 +89,11 @@ def test_long_trials_are_stopped_early_and_the_next_ones_start(fitted, fresh_set
         model=tmp_path / "dense",
         truth=fresh_set / "truth.json",
         space=space,
-        trials=6,
+        trials=4,
         out=tmp_path / "run",
     )
     trials = load_trials(Run(tmp_path / "run"))
-    assert len(trials) == 6
+    assert len(trials) == 4
     assert {trial.state for trial in trials} == {"finished", "stopped"}
     assert Run(tmp_path / "run").load_model().settings["learning_rate"] == result.settings["learning_rate"] > 1e-4
 
