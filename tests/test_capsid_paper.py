@@ -26,7 +26,7 @@ from .helpers import CPU, distances, rows_of
 
 DIAMETER = 48
 CENTRES = [(60, 70), (165, 150)]
-# So short a fit of so small a network depends on its luck. In fp32, every CPU has nearly the same.
+# So short a fit of so small a network depends on its luck. fp32 keeps that from changing with bf16 support.
 RESNET = {"backbone": "test_resnet.r160_in1k", "steps": 100, "precision": "fp32"}
 DEIT = {"backbone": "deit_tiny_patch16_224.fb_in1k", "steps": 24}
 WALK = {"preset": "paper", "iterations": 30, "step_size": 0.01, "stop_threshold": 0.3, "max_per_patch": 3, **RESNET}

@@ -336,6 +336,7 @@ def test_a_run_that_its_worker_refused_takes_corrected_arguments_and_a_wrong_siz
     with pytest.raises(InputError, match="resnet81 is no timm model"):
         wsod_ray.label(training_set / "images", backbone="resnet81", **arguments)
     status = wsod_ray.label(training_set / "images", steps=120, **arguments)
+    assert status.score_threshold
     assert Diameter.parse(status.measured_diameter).px == pytest.approx(DIAMETER, rel=0.15)
     assert f"fit again with --diameter {status.measured_diameter}" in str(status)
 
